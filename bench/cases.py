@@ -1,0 +1,86 @@
+"""The shapes that are timed."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Case(NamedTuple):
+    norm: str
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    first: bool = False  # channels first
+    activation: str | None = None
+    inference: bool = False
+    groups: int = 32
+
+    @property
+    def axis(self) -> int:
+        return 1 if self.first else -1
+
+    @property
+    def channels(self) -> int:
+        return self.shape[self.axis]
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * {"float64": 8, "float32": 4}.get(self.dtype, 2)
+
+    def __str__(self) -> str:
+        words = [self.norm, self.activation and f"+ {self.activation}", "×".join(map(str, self.shape))]
+        words += [{"bfloat16": "bf16", "float16": "f16", "float64": "f64"}.get(self.dtype)]
+        return " ".join(filter(None, [*words, self.first and "first", self.inference and "inference"]))
+
+    def arrays(self) -> list[np.ndarray]:
+        """dy, x, γ and β in float32. Channels have their own means, as after a convolution."""
+        random = np.random.default_rng(0)
+        dy, x = random.standard_normal((2, *self.shape), np.float32)
+        scale, bias, offset = random.standard_normal((3, self.channels), np.float32)
+        x += offset.reshape(-1, *[1] * (len(self.shape) - 2 if self.first else 0))
+        return [dy, x, scale, bias]
+
+
+BF16 = "bfloat16"
+CPU = [
+    Case("layer", (64, 256)),
+    Case("layer", (2048, 768)),
+    Case("layer", (4096, 4096)),
+    Case("layer", (2048, 768), BF16),
+    Case("rms", (2048, 768)),
+    Case("batch", (256, 512)),
+    Case("batch", (32, 28, 28, 64)),
+    Case("batch", (32, 56, 56, 64)),
+    Case("group", (4, 32, 32, 320)),
+    Case("group", (4, 32, 32, 320), activation="silu"),
+    Case("instance", (4, 64, 64, 64)),
+    # Channels first
+    Case("batch", (32, 64, 28, 28), first=True),
+    Case("batch", (64, 512, 7, 7), first=True),
+    Case("group", (4, 320, 32, 32), first=True),
+    Case("instance", (4, 64, 64, 64), first=True),
+    Case("layer", (8, 96, 56, 56), first=True),
+    # Odd sizes and other types
+    Case("layer", (9001, 97)),
+    Case("layer", (40000, 12)),
+    Case("layer", (7, 100003)),
+    Case("rms", (13, 211, 1000), BF16),
+    Case("rms", (32768, 64), "float16"),
+    Case("batch", (37, 19, 19, 51)),
+    Case("batch", (16, 100, 100, 3)),
+    Case("batch", (250, 3000)),
+    Case("batch", (32, 28, 28, 128), BF16),
+    Case("group", (3, 45, 45, 90), groups=6),
+    Case("group", (8, 32, 32, 256), BF16, activation="silu"),
+    Case("group", (2048, 512)),
+    Case("instance", (48, 7, 7, 250)),
+    # Tiny
+    Case("layer", (1, 8)),
+    Case("rms", (4, 128)),
+    Case("batch", (8, 16)),
+    Case("group", (2, 8, 8, 32), groups=8),
+    Case("instance", (2, 8, 8, 4)),
+    # Fixed statistics
+    Case("batch", (32, 28, 28, 64), inference=True),
+    Case("batch", (1, 64, 56, 56), first=True, inference=True),
+]

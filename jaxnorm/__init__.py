@@ -1,0 +1,38 @@
+"""Normalization for JAX: one formula, hand-derived gradients and fast kernels.
+
+The Flax layers are in `jaxnorm.nnx` and `jaxnorm.linen`.
+"""
+
+from jaxnorm import backward
+from jaxnorm._check import check_gradients
+from jaxnorm._kernels import Choice, explain, use_implementation
+from jaxnorm._moments import Moments
+from jaxnorm._normalize import (
+    add_layer_norm,
+    add_rms_norm,
+    batch_norm,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    moments,
+    normalize,
+    rms_norm,
+)
+
+__all__ = [
+    "Choice",
+    "Moments",
+    "add_layer_norm",
+    "add_rms_norm",
+    "backward",
+    "batch_norm",
+    "check_gradients",
+    "explain",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "moments",
+    "normalize",
+    "rms_norm",
+    "use_implementation",
+]

@@ -1,0 +1,126 @@
+"""The backward kernel: sum the gradient over each part, pool the sums by set, write ∂ℓ/∂x."""
+
+from typing import Any
+
+from jaxnorm._kernels.cpu.call import advance, inlined, pointer
+from jaxnorm._kernels.cpu.forward import element
+from jaxnorm._kernels.cpu.scratch import fill_tables, part_of, spread, tables, totals
+from jaxnorm._kernels.cpu.sweep import Cursor, sweep
+from jaxnorm._kernels.cpu.vector import LANES, Vector
+
+
+@sweep(needs="x")
+def _sum(at: Cursor, mean: Vector, low: Vector, rstd: Vector, d_scale: Any, d_bias: Any) -> Any:
+    at.prefetch("x", "ahead")
+    at.prefetch("d_y", "ahead")
+    if not at.variant.across:
+        at.prefetch("d_x")
+        at.prefetch("d_total")
+    e = element(at, mean, low, rstd)
+    dz = e.dz(at.load("d_y"))
+    if at.variant.by_channel:  # γ multiplies the sums afterwards
+        return e.if_live(dz), dz * e.x_hat, dz if at.has("mask") else None
+    if at.has("d_scale"):
+        at.accumulate(d_scale, dz * e.x_hat)
+    if at.has("d_bias"):
+        at.accumulate(d_bias, dz)
+    g = e.dx_hat(dz)
+    return g if at.variant.center else None, g * e.x_hat
+
+
+@sweep(needs="d_x")
+def _write(at: Cursor, mean: Vector, low: Vector, rstd: Vector, mean_g: Vector, mean_g_x_hat: Vector) -> None:
+    at.prefetch("x", "beyond")
+    at.prefetch("d_y", "beyond")
+    if at.variant.across:
+        at.prefetch("d_x", "beyond")
+    e = element(at, mean, low, rstd)
+    dx = e.dx(e.dx_hat(e.dz(at.load("d_y"))), mean_g if at.variant.center else None, mean_g_x_hat)
+    at.store("d_x", dx + at.load("d_total") if at.has("d_total") else dx)
+
+
+@inlined
+def _conclude(call: Any, scratch: int, means: Any, sample: int, first: int, groups: int) -> None:
+    """Add up the parts; hand out ∂ℓ/∂γ and ∂ℓ/∂β by channel; pool Σ g and Σ g · x̂ by group."""
+    plain, weighted, unmasked = totals(call, scratch, 0)
+    width, first_set = call.width, sample * call.groups + first
+    for part in range(1, call.parts):
+        other = totals(call, scratch, part)
+        for c in range(groups * width):
+            plain[c] += other[0][c]
+            weighted[c] += other[1][c]
+            if call.has_mask:
+                unmasked[c] += other[2][c]
+    if call.by_channel:
+        scale = advance(call.scale, sample // call.per_table * call.features + first * width)
+        for c in range(groups * width):
+            if call.has_d_bias:
+                call.d_bias[first_set * width + c] = unmasked[c] if call.has_mask else plain[c]
+            if call.has_scale:
+                call.d_scale[first_set * width + c] = weighted[c]
+                plain[c] *= scale[c]
+                weighted[c] *= scale[c]
+    if width > 1:
+        for g in range(groups):
+            a = b = 0.0
+            for c in range(g * width, (g + 1) * width):
+                a += plain[c]
+                b += weighted[c]
+            plain[g], weighted[g] = a, b
+    size = float(call.rows * width * call.run)
+    for g in range(groups):
+        if call.given:
+            call.sum_g[first_set + g], call.sum_g_x_hat[first_set + g] = plain[g], weighted[g]
+        else:
+            share = 1 / (max(float(call.count[first_set + g]), 1.0) if call.has_count else size)
+            means[0][g], means[1][g] = plain[g] * share, weighted[g] * share
+    for table in means:
+        spread(table, groups, width)
+
+
+@inlined
+def _fold_lanes(sums: Any, into: Any, rows: int) -> None:
+    for row in range(rows):
+        total = 0.0
+        for lane in range(LANES):
+            total += sums[row * LANES + lane]
+        into[row] = total
+
+
+def backward(call: Any, scratch: int, unit: int, first_step: int, last_step: int) -> None:
+    """The steps are those of the forward kernel."""
+    sample, start = unit // call.chunks, unit % call.chunks * call.span
+    stop = min(start + call.span, call.groups)
+    shared = scratch + 48 * call.pitch * call.parts
+    means = pointer(shared, call.real), pointer(shared + 8 * call.pitch, call.real)
+    # Where γ varies within a channel, each unit keeps running sums for it.
+    d_scale, d_bias = advance(call.d_scale, unit * call.features), advance(call.d_bias, unit * call.features)
+    running, length = (d_scale, d_bias), call.features
+    if call.is_planes:
+        lanes, length = pointer(shared + 16 * call.pitch, call.real), LANES * call.rows
+        running = lanes, advance(lanes, length)
+    if not call.by_channel:
+        for i in range(length):
+            if call.has_d_scale:
+                running[0][i] = 0
+            if call.has_d_bias:
+                running[1][i] = 0
+    for first in range(start, stop, call.tile):
+        groups = min(call.tile, stop - first)
+        for step in range(first_step, last_step):
+            part = min(step, 2 * call.parts - step)
+            place, table = part_of(call, sample, first, groups, part), tables(call, scratch, part)
+            if step < call.parts:
+                fill_tables(call, table, sample * call.groups + first, groups)
+                sums = totals(call, scratch, part)
+                for c in range(place[2]):
+                    sums[0][c] = sums[1][c] = sums[2][c] = 0
+                _sum(call, place, table, sums, running)
+            elif step > call.parts:
+                _write(call, place, table + means, (), ())
+            else:
+                _conclude(call, scratch, means, sample, first, groups)
+    if call.is_planes and call.has_d_scale:
+        _fold_lanes(running[0], d_scale, call.rows)
+    if call.is_planes and call.has_d_bias:
+        _fold_lanes(running[1], d_bias, call.rows)

@@ -1,0 +1,79 @@
+"""Compile kernels, keep them in Numba's disk cache, and register them with XLA."""
+
+import functools
+import hashlib
+import threading
+import types
+from pathlib import Path
+from typing import Any
+
+import jax
+import llvmlite.binding as llvm
+import numba
+import numpy as np
+from numba import int64, void
+from numba.core.registry import cpu_target
+
+from jaxnorm import _elements
+from jaxnorm._kernels.cpu import abi, backward, bridge, forward
+from jaxnorm._kernels.cpu.call import OPTIONS, Call
+from jaxnorm._kernels.cpu.plan import Variant
+
+TARGET = "jaxnorm_cpu"
+_lock = threading.Lock()
+_loaded: dict[Variant, tuple[int, Any]] = {}
+_directory = np.zeros(1 << 18, np.int64)  # more than all variants; pages are mapped as it fills
+
+
+def obstacle(dtypes: set[str]) -> str | None:
+    """Why Numba cannot compile a kernel for `dtypes` here."""
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        return "NUMBA_DISABLE_JIT is set"
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    if "float16" in dtypes and triple.startswith("x86") and "+f16c" not in features:
+        return "this processor cannot convert float16"
+    return None
+
+
+@functools.cache
+def _sources() -> bytes:
+    files = [Path(_elements.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
+    return b"".join(file.read_bytes() for file in files)
+
+
+def _digest(key: object) -> int:
+    import os
+    return int.from_bytes(hashlib.sha256(_sources() + repr((key, os.environ.get("NOPF"), os.environ.get("LOC"))).encode()).digest()[:7])
+
+
+def _compile(function: Any, signature: Any, key: object) -> Any:
+    # Numba names a cache file after the function, and watches only that function's own source file.
+    # A name for each version and variant avoids stale entries, and races between processes.
+    named = types.FunctionType(function.__code__, function.__globals__)
+    named.__qualname__ = f"{function.__name__}_{_digest(key):x}"
+    try:
+        return numba.cfunc(signature, cache=True, **OPTIONS)(named)
+    except (RuntimeError, OSError):  # no folder can be written
+        return numba.cfunc(signature, **OPTIONS)(named)
+
+
+@functools.cache
+def _connect() -> Any:
+    llvm.add_symbol(bridge.DIRECTORY, _directory.ctypes.data)
+    task, handler = _compile(bridge.task, void(int64), None), _compile(bridge.handler, int64(int64), None)
+    _directory[:2] = abi.installed_version()[1], task.address
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler.ctypes), platform="cpu")
+    return task, handler
+
+
+def load(variant: Variant) -> int:
+    """Make a kernel callable. Returns its number, which is the same in every process."""
+    with _lock:
+        if variant not in _loaded:
+            _connect()
+            function = forward.forward if variant.operation == "forward" else backward.backward
+            kernel = _compile(function, void(Call(variant), *[int64] * 4), variant)
+            entry = 2 * len(_loaded) + 2
+            _directory[entry : entry + 2] = _digest(variant), kernel.address
+            _loaded[variant] = _digest(variant), kernel
+        return _loaded[variant][0]

@@ -1,0 +1,146 @@
+"""A SIMD vector for Numba intrinsics: arithmetic on it emits LLVM instructions.
+
+This module is the vector's array namespace, so the formulas in `_elements` run on it unchanged.
+The lane count is the same on every machine, and so is the order of every sum.
+"""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+LANES = 16
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
+F32, F64 = ir.FloatType(), ir.DoubleType()
+STORED = {"float64": F64, "float32": F32, "float16": ir.HalfType(), "bfloat16": I16, "bool": I8}
+
+
+def lanes_of(element: Any) -> Any:
+    return ir.VectorType(element, LANES)
+
+
+def constant(element: Any, value: float) -> Any:
+    return lanes_of(element)([element(value)] * LANES)
+
+
+def llvm_call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **options)
+
+
+def _operator(instruction: str, swap: bool = False) -> Callable[["Vector", Any], "Vector"]:
+    def apply(self: "Vector", other: Any) -> "Vector":
+        operands = [self.value, self.like(other).value][:: -1 if swap else 1]
+        if instruction in "<>":
+            return Vector(self.builder, self.builder.fcmp_ordered(instruction, *operands))
+        flags = ["contract"] if instruction.startswith("f") else []
+        return Vector(self.builder, getattr(self.builder, instruction)(*operands, flags=flags))
+
+    return apply
+
+
+class Vector:
+    """`LANES` floats or booleans."""
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.value, self.element = builder, value, value.type.element
+
+    __add__ = __radd__ = _operator("fadd")
+    __mul__ = __rmul__ = _operator("fmul")
+    __sub__, __rtruediv__ = _operator("fsub"), _operator("fdiv", swap=True)
+    __lt__, __gt__, __or__ = _operator("<"), _operator(">"), _operator("or_")
+
+    def __neg__(self) -> "Vector":
+        return Vector(self.builder, self.builder.fneg(self.value))
+
+    def __array_namespace__(self) -> Any:
+        return sys.modules[__name__]
+
+    def like(self, other: Any) -> "Vector":
+        return other if isinstance(other, Vector) else Vector(self.builder, constant(self.element, other))
+
+    def sum(self) -> Any:
+        """The lanes' sum as a float64 scalar, added in halves."""
+        b, value, count = self.builder, self.value, LANES
+        while count > 1:
+            count //= 2
+            halves = (ir.VectorType(I32, count)([I32(start + i) for i in range(count)]) for start in (0, count))
+            value = b.fadd(*(b.shuffle_vector(value, value, half) for half in halves))
+        return b.fpext(b.extract_element(value, I32(0)), F64)
+
+
+def splat(builder: Any, scalar: Any) -> Any:
+    first = builder.insert_element(lanes_of(scalar.type)(ir.Undefined), scalar, I32(0))
+    return builder.shuffle_vector(first, first, constant(I32, 0))
+
+
+def where(condition: Vector, a: Any, b: Any) -> Vector:
+    like = (a if isinstance(a, Vector) else b).like
+    return Vector(condition.builder, condition.builder.select(condition.value, like(a).value, like(b).value))
+
+
+def ones_like(a: Vector) -> Vector:
+    return a.like(1)
+
+
+def isfinite(a: Vector) -> Vector:
+    return a * 0 < 1  # NaN for an infinity
+
+
+def exp(a: Vector) -> Vector:
+    """eᵃ for a ≤ 0, as 2ⁿ · eʳ with |r| ≤ ln(2) / 2."""
+    bits, fraction, lowest, degree = (I32, 23, -87, 6) if a.element == F32 else (I64, 52, -708, 13)
+    b, rounder = a.builder, 1.5 * 2**fraction
+    rounded = a * (1 / math.log(2)) + rounder  # n lands in the low bits
+    n = rounded - rounder
+    r = (a - n * 0.693359375) - n * -2.1219444005469058e-4  # ln 2 in two parts; the first product is exact
+    series = a.like(1 / math.factorial(degree))
+    for power in reversed(range(degree)):
+        series = series * r + 1 / math.factorial(power)
+    exponent = b.shl(b.bitcast(rounded.value, lanes_of(bits)), constant(bits, fraction))
+    scaled = b.bitcast(b.add(b.bitcast(series.value, lanes_of(bits)), exponent), a.value.type)
+    return where(a < lowest, 0, Vector(b, scaled))
+
+
+def decode(b: Any, stored: Any) -> Vector:
+    """Stored lanes as the type that arithmetic runs in."""
+    element = stored.type.element
+    if element == I8:
+        return Vector(b, b.icmp_unsigned("!=", stored, constant(I8, 0)))
+    if element == I16:
+        return Vector(b, b.bitcast(b.shl(b.zext(stored, lanes_of(I32)), constant(I32, 16)), lanes_of(F32)))
+    return Vector(b, stored if element in (F32, F64) else b.fpext(stored, lanes_of(F32)))
+
+
+def encode(a: Vector, element: Any) -> Any:
+    """`a` rounded to the stored type, ties to even."""
+    b = a.builder
+    if element != I16:
+        return b.fptrunc(a.value, lanes_of(element))
+    bits, sixteen = b.bitcast(a.value, lanes_of(I32)), constant(I32, 16)
+    odd = b.and_(b.lshr(bits, sixteen), constant(I32, 1))
+    rounded = b.add(b.add(bits, constant(I32, 0x7FFF)), odd)
+    rounded = b.select(b.fcmp_unordered("uno", a.value, a.value), constant(I32, 0x7FC00000), rounded)
+    return b.trunc(b.lshr(rounded, sixteen), lanes_of(I16))
+
+
+def _masked(action: str, element: Any) -> str:
+    return f"llvm.masked.{action}.v{LANES}{'f16' if element == STORED['float16'] else element.intrinsic_name}.p0"
+
+
+def load(b: Any, pointer: Any, element: Any, valid: Vector | None) -> Any:
+    """The lanes at `pointer`. Those that are not `valid` are not touched, and read as 0."""
+    if valid is None:
+        return b.load(pointer, typ=lanes_of(element), align=1)
+    return llvm_call(b, _masked("load", element), lanes_of(element), pointer, I32(1), valid.value, constant(element, 0))
+
+
+def store(b: Any, pointer: Any, value: Any, valid: Vector | None) -> None:
+    pointer = b.bitcast(pointer, value.type.as_pointer())
+    if valid is None:
+        b.store(value, pointer, align=1)
+    else:
+        llvm_call(b, _masked("store", value.type.element), ir.VoidType(), value, pointer, I32(1), valid.value)

@@ -1,0 +1,224 @@
+"""Stable statistics of sets, and their merging across batches and devices."""
+
+import dataclasses
+import math
+import random
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnorm._axes import Axes, Shape, collapsed, others
+from jaxnorm._inputs import as_array
+
+_SAMPLES = 27
+
+
+class Statistics(NamedTuple):
+    """What a normalization keeps of each set, at x's rank.
+
+    The true mean is `mean + low`: one float alone would leave an error of 0.03 at a mean of 1e6.
+    Both are None for an uncentred set. `count` is None where every position is a member.
+    """
+
+    mean: Any = None
+    low: Any = None
+    var: Any = None
+    count: Any = None
+
+
+def wide_dtype(*dtypes: Any) -> np.dtype:
+    """The dtype that arithmetic runs in: at least float32."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(jnp.float32, *(d for d in dtypes if jnp.dtype(d).itemsize > 2))
+
+
+def widen(x: Array) -> Array:
+    return x.astype(wide_dtype(x.dtype))
+
+
+def total(x: Array, axes: Axes) -> Array:
+    """The sum over `axes`, keeping them."""
+    # XLA is far faster at summing columns and then their groups than at doing both at once.
+    last_kept = max(others(x.ndim, axes), default=-1)
+    outer, inner = tuple(i for i in axes if i < last_kept), tuple(i for i in axes if i > last_kept)
+    short = all(isinstance(x.shape[i], int) for i in inner) and math.prod(x.shape[i] for i in inner) < 64
+    for step in (outer, inner) if short else (inner, outer):
+        x = x.sum(step, keepdims=True) if step else x
+    return x
+
+
+def members(x: Array, axes: Axes, mask: Array | None) -> Array:
+    """The size of each set, as a real array that broadcasts against the statistics."""
+    dtype = jnp.finfo(wide_dtype(x.dtype)).dtype
+    sizes = [jnp.asarray(x.shape[i]).astype(dtype) for i in axes if mask is None or mask.shape[i] == 1]
+    count = jnp.ones((1,) * x.ndim, dtype) if mask is None else total(mask.astype(dtype), axes)
+    return math.prod(sizes, start=count)  # type: ignore[type-var,return-value]
+
+
+def _square(x: Array) -> Array:
+    return (x * x.conj()).real
+
+
+def _split(origin: Array, shift: Array) -> tuple[Array, Array]:
+    """`origin + shift` as its nearest float and the remainder."""
+    mean = origin + shift
+    return mean, lax.stop_gradient(shift - (mean - origin))
+
+
+def _sampled_median(x: Array, axes: Axes) -> Array:
+    """A member near the middle of each set: a median of medians of scattered positions."""
+    pick = random.Random(0).randrange  # a regular stride fails on data with the same period
+    starts = np.array([[pick(x.shape[i]) for i in axes] for _ in range(_SAMPLES)])
+    numbers = lax.GatherDimensionNumbers(tuple(range(1, x.ndim + 1)), (), axes)
+    sample = lax.gather(x, starts, numbers, collapsed(x.shape, axes), mode="promise_in_bounds")
+    while len(sample) > 1:
+        a, b, c = jnp.split(sample, 3)
+        sample = jnp.maximum(jnp.minimum(a, b), jnp.minimum(jnp.maximum(a, b), c))
+    return sample[0]
+
+
+def _can_sample(shape: Shape, axes: Axes) -> bool:
+    static = all(isinstance(size, int) and 0 < size < 2**31 for size in shape)
+    return static and math.prod(shape[i] for i in axes) >= 8 * _SAMPLES
+
+
+def statistics(
+    x: Array, axes: Axes, mask: Array | None = None, center: bool = True, sample: bool = False
+) -> Statistics:
+    """Mean and variance, summed around a pivot near the mean so that nothing cancels.
+
+    The pivot costs two more passes over x, or next to nothing where `sample` allows indexing into x.
+    """
+    x = widen(x)
+    count = members(x, axes, mask)
+
+    def member(value: Array) -> Array:
+        return value if mask is None else jnp.where(mask, value, 0)
+
+    def average(value: Array) -> Array:
+        return total(value, axes) / jnp.maximum(count, 1).astype(value.dtype)
+
+    if center:
+        if sample and mask is None and _can_sample(x.shape, axes):
+            pivot = _sampled_median(x, axes)
+        else:
+            pivot = average(member(x))
+            pivot += average(member(x - pivot))
+        pivot = lax.stop_gradient(pivot)
+        deviation = member(x - pivot)
+        shift = average(deviation)
+        mean, low = _split(pivot, shift)
+        var = average(_square(deviation)) - _square(shift)
+        var = jnp.where(var < 0, 0, var)
+    else:
+        mean, low, var = None, None, average(_square(member(x)))
+    return Statistics(mean, low, var, None if mask is None else jnp.zeros_like(var) + count)
+
+
+def pool(parts: Statistics, axis: int, where: Array | bool = True) -> Statistics:
+    """The statistics of the union of the sets that lie along `axis`, keeping that axis."""
+    count = jnp.where(where, parts.count, 0)
+    union = count.sum(axis, keepdims=True)
+    weight = count / jnp.where(union > 0, union, 1)
+
+    def average(value: Array) -> Array:
+        return (weight * jnp.where(count > 0, value, 0)).sum(axis, keepdims=True)
+
+    if parts.mean is None:
+        return Statistics(var=average(parts.var), count=union)
+    # Offsets from the largest part's mean are small where precision matters.
+    largest = count == count.max(axis, keepdims=True)
+    origin = jnp.where(largest & where, lax.stop_gradient(parts.mean), -jnp.inf).max(axis, keepdims=True)
+    origin = jnp.where(union > 0, origin, 0)
+    offset = jnp.where(count > 0, (parts.mean - origin) + parts.low, 0)
+    shift = average(offset)
+    spread = jnp.where(count > 0, offset - shift, 0)
+    return Statistics(*_split(origin, shift), average(parts.var + _square(spread)), union)
+
+
+def across_devices(
+    local: Statistics, axis_name: Hashable, groups: Sequence[Sequence[int]] | None = None
+) -> Statistics:
+    """Merge each device's statistics by count, with one collective.
+
+    Every device fills its own slot of a table of zeros, so the sum over devices is exact.
+    """
+    size, me = lax.axis_size(axis_name), lax.axis_index(axis_name)
+    slots = np.arange(size).reshape(size, *(1,) * local.var.ndim)
+    fields, tree = jax.tree.flatten(local)
+    own = jnp.stack(jnp.broadcast_arrays(*fields))[:, None]
+    table = tree.unflatten(list(lax.psum(jnp.where(slots[None] == me, own, 0), axis_name)))
+    peers: Array | bool = True
+    if groups is not None:
+        if sorted(i for group in groups for i in group) != list(range(size)):
+            raise ValueError(
+                f"axis_index_groups={groups} must name each index from 0 to {size - 1} "
+                f"of axis {axis_name!r} exactly once."
+            )
+        group_of = {i: number for number, group in enumerate(groups) for i in group}
+        label = jnp.array([group_of[i] for i in range(size)])
+        peers = label.reshape(slots.shape) == label[me]
+    return jax.tree.map(lambda field: field[0], pool(table, 0, peers))
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """The mean, biased variance and size of each set: a pytree.
+
+    >>> a, b = jn.moments([1.0, 2.0, 3.0, 4.0], axis=0), jn.moments([20.0], axis=0)
+    >>> print(a.merge(b).mean, a.merge(b).var.round(3))
+    6.0 50.0
+    """
+
+    mean: Array
+    var: Array
+    count: Array | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, as_array(value, f"Moments: {name}"))
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
+        return [(jax.tree_util.GetAttrKey(name), value) for name, value in vars(self).items()], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, leaves: Sequence[Any]) -> "Moments":
+        moments = object.__new__(cls)  # JAX passes leaves that are not arrays
+        vars(moments).update(zip(("mean", "var", "count"), leaves, strict=True))
+        return moments
+
+    def merge(self, other: "Moments") -> "Moments":
+        """The moments of both sets together, weighted by count."""
+        if self.count is None or other.count is None:
+            raise ValueError("Moments.merge needs the count of both sets. Pass Moments(mean, var, count).")
+        if self.mean.shape != other.mean.shape:
+            raise ValueError(
+                f"Moments.merge: the shapes {self.mean.shape} and {other.mean.shape} differ. "
+                "Take both over the same axes."
+            )
+        mean, var, count = jax.tree.leaves(
+            jax.tree.map(lambda a, b: widen(jnp.stack(jnp.broadcast_arrays(a, b, self.mean)[:2])), self, other)
+        )
+        union = pool(Statistics(mean, 0.0, var, count), 0)
+        return Moments(union.mean[0], union.var[0], union.count[0])
+
+    def update(self, batch: "Moments", momentum: float) -> "Moments":
+        """The running average `momentum · self + (1 − momentum) · batch`, in at least float32.
+
+        A set that is empty or not finite in `batch` keeps its old values.
+        """
+        batch = lax.stop_gradient(batch)
+        usable = jnp.isfinite(batch.mean) & jnp.isfinite(batch.var)
+        if batch.count is not None:
+            usable &= batch.count > 0
+
+        def blend(old: Array, new: Array) -> Array:
+            old = widen(old)
+            return jnp.where(usable, momentum * old + (1 - momentum) * new, old)
+
+        return Moments(blend(self.mean, batch.mean), blend(self.var, batch.var))

@@ -1,0 +1,37 @@
+"""Fair timing of several contenders, for `python -m jaxnorm` and the benchmarks."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+
+def race(contenders: Mapping[str, Callable[[], Any]], seconds: float = 0.5) -> dict[str, float]:
+    """Each contender's median time in seconds. They run in turn, so that drift hits all alike."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for run in contenders.values():
+        jax.block_until_ready(run())
+    # What ran just before decides what is in cache, so the order changes each round.
+    orders = itertools.cycle(itertools.permutations(contenders))
+    deadline, rounds = time.perf_counter() + seconds, 0
+    while rounds < 6 or time.perf_counter() < deadline:
+        rounds += 1
+        for name in next(orders):
+            start = time.perf_counter()
+            result = jax.block_until_ready(contenders[name]())
+            times[name].append(time.perf_counter() - start)
+            del result
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def training_step(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """`(dy, *args) -> (y, gradients)`: the forward and backward pass."""
+
+    def step(dy: Any, *args: Any) -> Any:
+        y, pull_back = jax.vjp(forward, *args)
+        return y, pull_back(dy)
+
+    return step

@@ -1,0 +1,144 @@
+"""The gradients of normalization, derived by hand.
+
+`normalize` and `batch_norm_inference` run the very formulas that training runs, in `_elements.py`.
+The functions `d_*` are the six chain-rule equations of the batch norm paper (Ioffe and Szegedy 2015,
+section 3), for any set of m values; chained, they collapse into the one line of `normalize`.
+"""
+
+from typing import Any, NamedTuple, Unpack
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnorm import _formula
+from jaxnorm._axes import Axis, Checks, others
+from jaxnorm._core import Options, prepare
+from jaxnorm._formula import Operands, Spec
+from jaxnorm._inputs import Data, compiled
+from jaxnorm._moments import Moments
+from jaxnorm._normalize import given_statistics
+
+__all__ = [
+    "Gradients",
+    "batch_norm_inference",
+    "d_bias",
+    "d_mean",
+    "d_scale",
+    "d_var",
+    "d_x",
+    "d_x_hat",
+    "normalize",
+]
+
+
+class Gradients(NamedTuple):
+    """∂ℓ/∂x, ∂ℓ/∂γ and ∂ℓ/∂β, each in its argument's shape; None for an absent parameter."""
+
+    x: Array
+    scale: Array | None
+    bias: Array | None
+
+
+def _gradients(check: Checks, spec: Spec, a: Operands, dy: Array, scale: Any, bias: Any, options: Options) -> Gradients:
+    if dy.shape != check.shape:
+        raise check.error(f"dy has shape {dy.shape}, but x has shape {check.shape}. They must be equal.")
+    if options.get("axis_name") is not None:
+        raise check.error("axis_name is not supported here. Use jax.vjp of the forward function.")
+    out = _formula.backward(spec, a | _formula.forward(spec._replace(dtype=None), a) | {"d_y": dy})
+    d_scale = None if scale is None else out["d_scale"].reshape(scale.shape)
+    return Gradients(out["d_x"], d_scale, None if bias is None else out["d_bias"].reshape(bias.shape))
+
+
+@compiled
+def normalize(
+    dy: Data,
+    x: Data,
+    scale: Data = None,
+    bias: Data = None,
+    *,
+    axis: Axis,
+    center: bool = True,
+    epsilon: float = 1e-6,
+    **options: Unpack[Options],
+) -> Gradients:
+    """The gradients of `jaxnorm.normalize` for any set S_i, given dy = ∂ℓ/∂y.
+
+    With σ = √(σ² + ε), x̂ = (x − μ) / σ, g = γ · dy, and means over S_i:
+
+        ∂ℓ/∂x = (g − mean(g) − x̂ · mean(g · x̂)) / σ
+        ∂ℓ/∂γ = Σ dy · x̂
+        ∂ℓ/∂β = Σ dy
+
+    The sums run over the positions that share a parameter. Without `center`, mean(g) drops out.
+
+    >>> print(jn.backward.normalize([1.0, -2.0, 0.5], [1.0, 2.0, 4.0], axis=0).x.round(3))
+    [ 0.974 -1.46   0.487]
+    """
+    check = Checks.of("backward.normalize", x)
+    placed = {"scale": check.broadcast(scale, "scale"), "bias": check.broadcast(bias, "bias")}
+    spec, a = prepare(check, check.axes(axis), center, epsilon, options, x=x, **placed)
+    return _gradients(check, spec, a, dy, scale, bias, options)
+
+
+@compiled
+def batch_norm_inference(
+    dy: Data,
+    x: Data,
+    scale: Data = None,
+    bias: Data = None,
+    *,
+    stats: Moments,
+    feature_axis: Axis = -1,
+    epsilon: float = 1e-5,
+    **options: Unpack[Options],
+) -> Gradients:
+    """The gradients of `jaxnorm.batch_norm` with fixed `stats`.
+
+    μ and σ² no longer depend on x, so both means drop out: ∂ℓ/∂x = γ · dy / √(σ² + ε).
+    """
+    check = Checks.of("backward.batch_norm_inference", x)
+    features = check.axes(feature_axis, "feature_axis")
+    placed = {"scale": check.place(scale, "scale", features), "bias": check.place(bias, "bias", features)}
+    placed |= given_statistics(check, features, stats)
+    spec, a = prepare(check, others(x.ndim, features), True, epsilon, options, x=x, **placed)
+    return _gradients(check, spec, a, dy, scale, bias, options)
+
+
+def d_x_hat(dy: Array, scale: Array) -> Array:
+    """∂ℓ/∂x̂ = ∂ℓ/∂y · γ."""
+    return jnp.multiply(dy, scale)
+
+
+def d_var(d_x_hat: Array, x: Array, mean: Array, var: Array, *, axis: Axis = 0, epsilon: float = 1e-5) -> Array:
+    """∂ℓ/∂σ² = Σ ∂ℓ/∂x̂ · (x − μ) · −½ (σ² + ε)^(−3/2).
+
+    `mean` and `var` broadcast against x, and so does the result: `axis` is kept, with size 1.
+    """
+    x_hat = (x - mean) / jnp.sqrt(var + epsilon)  # the power −3/2 alone underflows at large scale
+    return -0.5 * jnp.sum(d_x_hat * x_hat, axis, keepdims=True) / (var + epsilon)
+
+
+def d_mean(
+    d_x_hat: Array, d_var: Array, x: Array, mean: Array, var: Array, *, axis: Axis = 0, epsilon: float = 1e-5
+) -> Array:
+    """∂ℓ/∂μ = Σ ∂ℓ/∂x̂ · −1 / √(σ² + ε) + ∂ℓ/∂σ² · Σ −2 (x − μ) / m. The second term sums to 0."""
+    direct = -jnp.sum(d_x_hat, axis, keepdims=True) / jnp.sqrt(var + epsilon)
+    return direct + d_var * jnp.mean(-2 * (x - mean), axis, keepdims=True)
+
+
+def d_x(
+    d_x_hat: Array, d_var: Array, d_mean: Array, x: Array, mean: Array, var: Array, *, epsilon: float = 1e-5
+) -> Array:
+    """∂ℓ/∂x = ∂ℓ/∂x̂ / √(σ² + ε) + ∂ℓ/∂σ² · 2 (x − μ) / m + ∂ℓ/∂μ / m."""
+    m = x.size / d_mean.size
+    return d_x_hat / jnp.sqrt(var + epsilon) + d_var * 2 * (x - mean) / m + d_mean / m
+
+
+def d_scale(dy: Array, x_hat: Array, *, axis: Axis = 0) -> Array:
+    """∂ℓ/∂γ = Σ ∂ℓ/∂y · x̂, over the axes that share γ."""
+    return jnp.sum(dy * x_hat, axis)
+
+
+def d_bias(dy: Array, *, axis: Axis = 0) -> Array:
+    """∂ℓ/∂β = Σ ∂ℓ/∂y, over the axes that share β."""
+    return jnp.sum(dy, axis)
