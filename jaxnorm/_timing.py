@@ -1,6 +1,6 @@
 """Fair timing of several contenders, for `python -m jaxnorm` and the benchmarks."""
 
-import itertools
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -15,11 +15,11 @@ def race(contenders: Mapping[str, Callable[[], Any]], seconds: float = 0.5) -> d
     for run in contenders.values():
         jax.block_until_ready(run())
     # What ran just before decides what is in cache, so the order changes each round.
-    orders = itertools.cycle(itertools.permutations(contenders))
+    shuffled = random.Random(0).sample
     deadline, rounds = time.perf_counter() + seconds, 0
-    while rounds < 6 or time.perf_counter() < deadline:
+    while rounds < 9 or time.perf_counter() < deadline:
         rounds += 1
-        for name in next(orders):
+        for name in shuffled(list(contenders), len(contenders)):
             start = time.perf_counter()
             result = jax.block_until_ready(contenders[name]())
             times[name].append(time.perf_counter() - start)

@@ -13,9 +13,7 @@ from jaxnorm._kernels.cpu.vector import LANES, Vector
 def _sum(at: Cursor, mean: Vector, low: Vector, rstd: Vector, d_scale: Any, d_bias: Any) -> Any:
     at.prefetch("x", "ahead")
     at.prefetch("d_y", "ahead")
-    if not at.variant.across:
-        at.prefetch("d_x")
-        at.prefetch("d_total")
+    at.prefetch("d_total", "ahead")
     e = element(at, mean, low, rstd)
     dz = e.dz(at.load("d_y"))
     if at.variant.by_channel:  # γ multiplies the sums afterwards
@@ -32,8 +30,6 @@ def _sum(at: Cursor, mean: Vector, low: Vector, rstd: Vector, d_scale: Any, d_bi
 def _write(at: Cursor, mean: Vector, low: Vector, rstd: Vector, mean_g: Vector, mean_g_x_hat: Vector) -> None:
     at.prefetch("x", "beyond")
     at.prefetch("d_y", "beyond")
-    if at.variant.across:
-        at.prefetch("d_x", "beyond")
     e = element(at, mean, low, rstd)
     dx = e.dx(e.dx_hat(e.dz(at.load("d_y"))), mean_g if at.variant.center else None, mean_g_x_hat)
     at.store("d_x", dx + at.load("d_total") if at.has("d_total") else dx)
@@ -94,8 +90,8 @@ def backward(call: Any, scratch: int, unit: int, first_step: int, last_step: int
     shared = scratch + 48 * call.pitch * call.parts
     means = pointer(shared, call.real), pointer(shared + 8 * call.pitch, call.real)
     # Where γ varies within a channel, each unit keeps running sums for it.
-    d_scale, d_bias = advance(call.d_scale, unit * call.features), advance(call.d_bias, unit * call.features)
-    running, length = (d_scale, d_bias), call.features
+    d_scale, d_bias = advance(call.d_scale, unit * call.padded), advance(call.d_bias, unit * call.padded)
+    running, length = (d_scale, d_bias), call.padded
     if call.is_planes:
         lanes, length = pointer(shared + 16 * call.pitch, call.real), LANES * call.rows
         running = lanes, advance(lanes, length)

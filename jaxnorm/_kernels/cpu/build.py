@@ -42,8 +42,7 @@ def _sources() -> bytes:
 
 
 def _digest(key: object) -> int:
-    import os
-    return int.from_bytes(hashlib.sha256(_sources() + repr((key, os.environ.get("NOPF"), os.environ.get("LOC"))).encode()).digest()[:7])
+    return int.from_bytes(hashlib.sha256(_sources() + repr(key).encode()).digest()[:7])
 
 
 def _compile(function: Any, signature: Any, key: object) -> Any:

@@ -7,7 +7,7 @@ from numba.core.imputils import lower_getattr_generic
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import intrinsic, models, register_jitable, register_model
 
-from jaxnorm._kernels.cpu.plan import Plan, Variant
+from jaxnorm._kernels.cpu.plan import ALWAYS_ONE, Plan, Variant
 from jaxnorm._kernels.cpu.vector import I64
 
 # Kernels allocate nothing and raise nothing.
@@ -32,6 +32,8 @@ class Call(types.Type):
     def word(self, builder: Any, call: Any, name: str) -> Any:
         """A number of the plan, or a buffer's address, which is 0 for an absent one."""
         names = (*Plan._fields, *self.dtypes)
+        if name in ALWAYS_ONE[self.variant.family]:
+            return I64(1)
         if name not in names:
             return I64(0)
         word = builder.load(builder.gep(call, [I64(names.index(name))], source_etype=I64), typ=I64)

@@ -37,8 +37,6 @@ def _add(at: Cursor) -> None:
 @sweep(needs="x")
 def _sum(at: Cursor, pivot: Vector) -> Any:
     at.prefetch("x", "ahead")
-    if not at.variant.across:
-        at.prefetch("y")
     deviation, mask, member = _input(at) - pivot if at.variant.center else _input(at), at.mask(), None
     if mask is not None:
         deviation, member = where(mask, deviation, 0), where(mask, ones_like(pivot), 0)
@@ -49,8 +47,6 @@ def _sum(at: Cursor, pivot: Vector) -> Any:
 def _write(at: Cursor, mean: Vector, low: Vector, rstd: Vector) -> None:
     at.prefetch("x", "beyond")
     at.prefetch("residual", "beyond")
-    if at.variant.across:
-        at.prefetch("y", "beyond")
     at.store("y", element(at, mean, low, rstd).output())
 
 

@@ -9,6 +9,15 @@ LANES = 16
 T = lambda k, d: int(os.environ.get(k, d))
 
 
+# The numbers of a plan that a family fixes. Kernels get them as constants, which removes whole loops.
+ALWAYS_ONE = {
+    "rows": ("rows", "width", "parts", "block"),
+    "planes": ("width", "run", "parts"),
+    "columns": ("run",),
+    "runs": (),
+}
+
+
 class Variant(NamedTuple):
     """What a kernel is compiled for. Shapes are not part of it."""
 
@@ -53,9 +62,11 @@ class Plan(NamedTuple):
     block: int  # rows that are summed in registers
     pitch: int  # entries in a scratch table
     features: int  # entries in a table of γ
+    padded: int  # and in a unit's sums of its gradient, which end in a spare vector
     per_table: int  # samples that share one
     ahead: int  # how many elements ahead the first pass prefetches
     beyond: int  # and the second
+    streaming: int  # whether the result bypasses the caches
     mask_sample: int = 0  # the mask's strides
     mask_row: int = 0
     mask_channel: int = 0
@@ -70,11 +81,11 @@ def _even(total: int, most: int, multiple: int = 1) -> int:
     return min(total, _ceil(_ceil(total, _ceil(total, max(most, 1))), multiple) * multiple)
 
 
-def plan(layout: Layout, kernel: int, mask_shape: tuple[int, ...] | None) -> Plan:
+def plan(layout: Layout, itemsize: int, mask_shape: tuple[int, ...] | None) -> Plan:
     samples, rows, groups, width, run = layout.view
     channels, family = groups * width, layout.family
     if family == "rows":
-        tile = _even(groups, min(T("RT", 2048) // run, 128))
+        tile = _even(groups, min(T("RT", 4096) // run, 128))
         # Long enough to make the partial sums of ∂ℓ/∂γ small, short enough to keep them accurate.
         span = _even(groups, min(max(groups * samples // 32, 16, 16384 // run), 2048 * layout.size(layout.features) // run), tile)
         block, ahead, beyond = 1, T("RA", 0), tile * run
@@ -84,23 +95,25 @@ def plan(layout: Layout, kernel: int, mask_shape: tuple[int, ...] | None) -> Pla
         ahead, beyond = T("UA", 512), tile * width * run
     else:
         span = tile = _even(groups, T("CT", 1024) // width, LANES)
-        block = max(T("CB", 8), min(64, T("CE", 1024) // (tile * width)))
+        block = max(T("CB", 16), min(64, T("CE", 4096) // (tile * width)))
         ahead = beyond = block * channels
     parts = 1
     if family in ("columns", "runs"):
-        parts = max(1, min(64, rows * run // 128, rows, rows * tile * width * run // T("PS", 32768)))
+        parts = max(1, min(64, rows * run // 128, rows, rows * tile * width * run // T("PS", 131072)))
     chunks, pitch = _ceil(groups, span), _ceil(tile * width, LANES) * LANES
     lane_sums = 2 * LANES * rows if family == "planes" else 0
+    size = samples * rows * channels * run
+    whole_lines = (itemsize > 2 and channels % LANES == tile * width % LANES == 0) if run == 1 else run % (2 * LANES) == 0
     strides = [0, 0, 0]
     if mask_shape:
         _, m, c, r = mask_shape
         strides = [stride * (size > 1) for size, stride in zip(mask_shape, (m * c * r, c * r, r), strict=False)]
     return Plan(
-        kernel,
+        0,
         samples * chunks,
         parts,
         8 * ((6 * parts + 2) * pitch + lane_sums),
-        samples * rows * channels * run // T("SH", 1 << 16),
+        size // T("SH", 1 << 16),
         rows,
         groups,
         width,
@@ -111,8 +124,10 @@ def plan(layout: Layout, kernel: int, mask_shape: tuple[int, ...] | None) -> Pla
         block,
         pitch,
         layout.size(layout.features),
+        (_ceil(layout.size(layout.features), LANES) + 1) * LANES,
         samples // layout.size(layout.tables),
         ahead,
         beyond,
+        int(size * itemsize >= T("ST", 8 << 20) and whole_lines),
         *strides,
     )

@@ -1,7 +1,7 @@
 """The vector loops: `sweep` turns a function of one vector into a Numba intrinsic over a tile."""
 
-import os
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -10,6 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from jaxnorm._kernels.cpu import vector
+from jaxnorm._kernels.cpu.plan import Plan
 from jaxnorm._kernels.cpu.vector import F64, I8, I32, I64, LANES, STORED, Vector
 
 _LONGEST_SUM = 4096  # elements of a run that are added in the working type before they move to float64
@@ -36,15 +37,19 @@ class Cursor:
 
     def store(self, name: str, value: Vector) -> None:
         pointer, element = self.loops.buffer(name, self.offset)
-        vector.store(self.builder, pointer, vector.encode(value, element), self.valid)
+        stored = vector.encode(value, element)
+        if self.valid is None and name != "total":  # which is read again at once
+            vector.stream(self.builder, pointer, stored, self.loops.word("streaming"))
+        else:
+            vector.store(self.builder, pointer, stored, self.valid)
 
-    def prefetch(self, name: str, distance: str | None = None) -> None:
+    def prefetch(self, name: str, distance: str) -> None:
         """Ask for the cache line that lies the plan's `distance` further on."""
         b = self.builder
-        if self.has(name) and name + str(distance) not in os.environ.get("NOPF", "").split(","):
-            index = b.add(self.offset, self.loops.word(distance)) if distance else self.offset
+        if self.has(name) and (self.valid is None or self.variant.across):
+            index = b.add(self.offset, self.loops.word(distance))
             line = b.bitcast(self.loops.buffer(name, index)[0], I8.as_pointer())
-            vector.llvm_call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(int(os.environ.get("LOC", 3))), I32(1))
+            vector.llvm_call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
 
     def mask(self) -> Vector | None:
         if not self.has("mask"):
@@ -66,9 +71,9 @@ class Cursor:
         b, rows = self.builder, self.variant.family == "rows"
         index = b.add(self.loops.phase, self.along) if rows else b.mul(self.row, I64(LANES))
         pointer = b.gep(sums, [index], source_etype=value.element)
-        valid = self.valid if rows else None
-        total = self.loops.read(pointer, value.element, True, valid) + (value if rows else self.inside(value))
-        vector.store(b, pointer, total.value, valid)
+        # Whole vectors, because the next row's load would stall on a partial store.
+        total = self.loops.read(pointer, value.element, True, None) + self.inside(value)
+        vector.store(b, pointer, total.value, None)
 
     def inside(self, value: Vector) -> Vector:
         return value if self.valid is None else vector.where(self.valid, value, 0)
@@ -81,12 +86,19 @@ class _Loops:
         self.builder, self.body, self.kind, self.call = builder, body, kinds[0], args[0]
         self.real = context.get_value_type(self.kind.real)
         self.place, self.tables, self.totals, self.extras = (cgutils.unpack_tuple(builder, a) for a in args[1:])
+        # Loaded here once, where LLVM would load them again under every branch.
+        self.words = {name: self.kind.word(builder, self.call, name) for name in (*Plan._fields, *self.kind.dtypes)}
         self.run = self.word("run")
         self.channels = builder.mul(self.word("groups"), self.word("width"))
         self.stride = builder.mul(self.channels, self.run)
+        # Where the sample's γ starts, and how far into it the next row starts.
+        self.table = builder.mul(builder.udiv(self.place[0], self.word("per_table")), self.word("features"))
+        self.next_phase = cgutils.alloca_once_value(
+            builder, builder.urem(builder.mul(self.place[1], self.run), self.word("features"))
+        )
 
     def word(self, name: str) -> Any:
-        return self.kind.word(self.builder, self.call, name)
+        return self.words[name]
 
     def buffer(self, name: str, index: Any) -> tuple[Any, Any]:
         element = STORED[self.kind.dtypes[name]]
@@ -102,29 +114,42 @@ class _Loops:
     def _min(self, a: Any, c: Any) -> Any:
         return self.builder.select(self.builder.icmp_signed("<", a, c), a, c)
 
-    def _range(self, start: Any, stop: Any, step: Any) -> Any:
-        return cgutils.for_range_slice(self.builder, start, stop, step)
-
-    def _vectors(self, start: Any, stop: Any, visit: Callable[[Any, Vector | None], None]) -> None:
-        """Visit each whole vector in a range, then the partial one at its end."""
+    @contextlib.contextmanager
+    def _range(self, start: Any, stop: Any, step: Any) -> Iterator[Any]:
+        """A loop over a range that is not empty."""
         b = self.builder
-        left = b.and_(b.sub(stop, start), I64(LANES - 1))
-        whole = b.sub(stop, left)
-        with self._range(start, whole, I64(LANES)) as (index, _):
-            visit(index, None)
-        with b.if_then(b.icmp_signed("!=", left, I64(0))):
-            order = vector.lanes_of(I32)([I32(i) for i in range(LANES)])
-            visit(whole, Vector(b, b.icmp_signed("<", order, vector.splat(b, b.trunc(left, I32)))))
+        before, body = b.block, b.append_basic_block()
+        b.branch(body)
+        b.position_at_end(body)
+        index = b.phi(I64)
+        index.add_incoming(start, before)
+        yield index
+        following, after = b.add(index, step), b.append_basic_block()
+        index.add_incoming(following, b.block)
+        b.cbranch(b.icmp_signed("<", following, stop), body, after)
+        b.position_at_end(after)
+
+    @contextlib.contextmanager
+    def _partial(self, start: Any, stop: Any) -> Iterator[Vector]:
+        """The lanes of the last, partial vector, if there is one."""
+        b = self.builder
+        order = vector.lanes_of(I32)([I32(i) for i in range(LANES)])
+        with b.if_then(b.icmp_signed("<", start, stop)):
+            yield Vector(b, b.icmp_signed("<", order, vector.splat(b, b.trunc(b.and_(stop, I64(LANES - 1)), I32))))
 
     def emit(self) -> None:
         b = self.builder
         _, _, count, first_row, last_row = self.place
-        with self._range(first_row, last_row, self.word("block")) as (top, _):
+        with self._range(first_row, last_row, self.word("block")) as top:
             self.rows = top, self._min(b.add(top, self.word("block")), last_row)
             if self.kind.variant.across:
-                self._vectors(I64(0), count, self._strip)
+                whole = b.and_(count, I64(-LANES))
+                with b.if_then(b.icmp_signed(">", whole, I64(0))), self._range(I64(0), whole, I64(LANES)) as channel:
+                    self._strip(channel, None)
+                with self._partial(whole, count) as valid:
+                    self._strip(whole, valid)
             else:
-                with self._range(I64(0), count, I64(1)) as (channel, _):
+                with self._range(I64(0), count, I64(1)) as channel:
                     self._runs(channel)
 
     def _enter(self, channel: Any, valid: Vector | None) -> None:
@@ -134,11 +159,11 @@ class _Loops:
         self.channel, index = channel, b.add(first, channel)
         self.offset = b.add(b.mul(b.mul(sample, word("rows")), self.stride), b.mul(index, self.run))
         self.mask_offset = b.add(b.mul(sample, word("mask_sample")), b.mul(index, word("mask_channel")))
-        self.feature = b.mul(b.udiv(sample, word("per_table")), word("features"))
+        self.feature = self.table
         if variant.family == "rows":
-            period = b.udiv(word("features"), self.run)
-            self.phase = b.mul(b.urem(index, period), self.run)
-            self.feature = b.add(self.feature, self.phase)
+            self.phase = b.load(self.next_phase)
+            self.feature, following = b.add(self.table, self.phase), b.add(self.phase, self.run)
+            b.store(b.select(b.icmp_signed("<", following, word("features")), following, I64(0)), self.next_phase)
         self.parameters = {
             name: self.read(*self.buffer(name, b.add(self.feature, index)), variant.across, valid)
             for name in ("scale", "bias")
@@ -173,22 +198,26 @@ class _Loops:
     def _strip(self, channel: Any, valid: Vector | None) -> None:
         self._enter(channel, valid)
         sums = self._accumulators()
-        with self._range(*self.rows, I64(1)) as (row, _):
+        with self._range(*self.rows, I64(1)) as row:
             self._visit(sums, row, I64(0), valid)
         self._flush(sums)
 
     def _runs(self, channel: Any) -> None:
         b = self.builder
         self._enter(channel, None)
-        with self._range(I64(0), self.run, I64(_LONGEST_SUM)) as (start, _):
-            stop = self._min(b.add(start, I64(_LONGEST_SUM)), self.run)
+        with self._range(I64(0), self.run, I64(_LONGEST_SUM if self.totals else 2**62)) as start:
+            stop = self._min(b.add(start, I64(_LONGEST_SUM)), self.run) if self.totals else self.run
             paired = b.and_(stop, I64(-2 * LANES))
             even, odd = self._accumulators(), self._accumulators()  # two chains hide an addition's latency
-            with self._range(*self.rows, I64(1)) as (row, _):
-                with self._range(start, paired, I64(2 * LANES)) as (along, _):
+            with self._range(*self.rows, I64(1)) as row:
+                with b.if_then(b.icmp_signed("<", start, paired)), self._range(start, paired, I64(2 * LANES)) as along:
                     self._visit(even, row, along, None)
                     self._visit(odd, row, b.add(along, I64(LANES)), None)
-                self._vectors(paired, stop, lambda along, valid: self._visit(even, row, along, valid))
+                whole = b.and_(stop, I64(-LANES))
+                with b.if_then(b.icmp_signed("<", paired, whole)):
+                    self._visit(even, row, paired, None)
+                with self._partial(whole, stop) as valid:
+                    self._visit(odd, row, whole, valid)
             self._flush(even, odd)
 
 

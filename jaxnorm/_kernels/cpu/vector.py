@@ -144,3 +144,15 @@ def store(b: Any, pointer: Any, value: Any, valid: Vector | None) -> None:
         b.store(value, pointer, align=1)
     else:
         llvm_call(b, _masked("store", value.type.element), ir.VoidType(), value, pointer, I32(1), valid.value)
+
+
+def stream(b: Any, pointer: Any, value: Any, wanted: Any) -> None:
+    """Store past the caches if `wanted` is 1 and the address allows it, which saves reading the line first."""
+    size = LANES * {F64: 8, F32: 4}.get(value.type.element, 2)
+    blocked = b.or_(b.and_(b.ptrtoint(pointer, I64), I64(size - 1)), b.xor(wanted, I64(1)))
+    with b.if_else(b.icmp_unsigned("==", blocked, I64(0))) as (direct, cached):
+        with direct:
+            written = b.store(value, b.bitcast(pointer, value.type.as_pointer()), align=size)
+            written.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
+        with cached:
+            store(b, pointer, value, None)
