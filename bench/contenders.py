@@ -48,10 +48,10 @@ def linen_forward(case, library):
 
 
 def floor_forward(x, *_):
-    return x + 1
+    return x.ravel() + 1
 
 
 def floor_step(dy, x, *_):
     """The least traffic that a step can have: read x, write y; read x and dy, write dx."""
-    y, x = lax.optimization_barrier((x + 1, x))
-    return y, x + dy
+    y, x = lax.optimization_barrier((x.ravel() + 1, x.ravel()))
+    return y, x + dy.ravel()

@@ -23,7 +23,7 @@ DIRECTORY = "jaxnorm_directory"
 _MOST_BUFFERS = 24
 
 _JOB = np.dtype(
-    [(name, np.int64) for name in ("owners", "workers", "kernel", "scratch", "tickets", "batch", "split", "next", "done")]
+    [(name, np.int64) for name in ("owners", "workers", "threads", "kernel", "scratch", "tickets", "batch", "split", "next", "done")]
     + [("request", abi.SCHEDULE_ARGS), ("call", [(name, np.int64) for name in Plan._fields])]
 )
 _OWNERS, _WORKERS, _NEXT, _DONE, _REQUEST, _CALL = (
@@ -93,8 +93,9 @@ def task(address: int) -> None:
     """
     job = pointer(address, Job)
     units, parts, size = job.call.units, job.call.parts, job.call.scratch
-    own = job.scratch + size * _fetch_add(address + _WORKERS, 1)
-    ticket = _fetch_add(address + _NEXT, 1)
+    worker = _fetch_add(address + _WORKERS, 1)
+    own = job.scratch + size * worker
+    ticket = _fetch_add(address + _NEXT, 1) if worker < job.threads else job.tickets
     while ticket < job.tickets:
         if job.split:
             # Tickets go step by step through all units. A ticket waits only for earlier ones,
@@ -137,6 +138,8 @@ def handler(frame_address: int) -> int:
     threads = min(_threads(frame), units * parts, shared) if shared > 1 else 1
     # Whole units stay in one core's cache. Too few of them to go round are split, which changes no result.
     split = parts > 1 and threads > 1 and units < 8 * threads and units % threads != 0
+    # One helper more than seems needed: the first to wake is often queued behind this thread, on its core.
+    helpers = threads if threads > 1 else 0
     address = _malloc(_JOB_SIZE + 64 + size * (units if split else threads))
     if address == 0:
         address = _stack()
@@ -155,14 +158,14 @@ def handler(frame_address: int) -> int:
     while directory[entry] != kernel:
         entry += 2
     job.kernel, job.scratch = directory[entry + 1], (address + _JOB_SIZE + 63) & -64
-    job.split, job.batch = split, max(units // (16 * threads), 1)
+    job.threads, job.split, job.batch = threads, split, max(units // (16 * threads), 1)
     job.tickets = units * (2 * parts + 1) if split else (units + job.batch - 1) // job.batch
-    job.owners, job.workers, job.next, job.done = threads + 1, 0, 0, 0
+    job.owners, job.workers, job.next, job.done = helpers + 2, 0, 0, 0
 
     request = job.request
     request.struct_size, request.extension_start = _SCHEDULE_SIZE, 0
     request.ctx, request.task, request.data = frame.ctx, directory[1], address
-    for _ in range(threads - 1):
+    for _ in range(helpers):
         _invoke(api.XLA_FFI_ThreadPool_Schedule, (address + _REQUEST,))
     _invoke(directory[1], (address,))
     while _fetch_add(address + _DONE, 0) < job.tickets:

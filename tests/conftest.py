@@ -1,0 +1,22 @@
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+import jaxnorm as jn
+
+jax.config.update("jax_num_cpu_devices", 4)
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["xla", "cpu" if jax.default_backend() == "cpu" else "gpu"])
+def implementation(request):
+    """Runs the test on XLA and on this device's kernels. A kernel asked for by name runs or raises."""
+    with jn.use_implementation(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
