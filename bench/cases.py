@@ -84,3 +84,27 @@ CPU = [
     Case("batch", (32, 28, 28, 64), inference=True),
     Case("batch", (1, 64, 56, 56), first=True, inference=True),
 ]
+
+ACCELERATOR = [
+    Case("layer", (16384, 1024), BF16),
+    Case("layer", (16384, 4096), BF16),
+    Case("layer", (16384, 4096)),
+    Case("layer", (4096, 16384), BF16),
+    Case("rms", (16384, 4096), BF16),
+    Case("rms", (1048576, 128), BF16),
+    Case("batch", (256, 56, 56, 64), BF16),
+    Case("batch", (256, 14, 14, 1024), BF16),
+    Case("batch", (128, 56, 56, 256)),
+    Case("group", (32, 64, 64, 320), BF16),
+    Case("group", (8, 256, 256, 128), BF16),
+    Case("group", (32, 64, 64, 320), BF16, activation="silu"),
+    Case("instance", (16, 128, 128, 256), BF16),
+    # Odd sizes
+    Case("layer", (50021, 1000), BF16),
+    Case("layer", (400003, 64), "float16"),
+    Case("rms", (2001, 32768), BF16),
+    Case("rms", (30011, 2500)),
+    Case("batch", (97, 45, 45, 96), BF16),
+    Case("group", (19, 48, 40, 640), "float16", activation="silu"),
+    Case("instance", (7, 150, 150, 96)),
+]

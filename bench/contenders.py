@@ -31,9 +31,9 @@ def as_flax_needs(case, call, x):
     return getattr(jax.nn, case.activation)(y) if case.activation else y
 
 
-def linen_forward(case, library):
+def linen_forward(case, library, **more):
     name, options = layer_options(case, library is jaxnorm.linen)
-    layer = getattr(library, name)(**options)
+    layer = getattr(library, name)(**options, **more)
     running = {"mean": jnp.linspace(-1, 1, case.channels), "var": jnp.linspace(1, 2, case.channels)}
 
     def forward(x, scale, bias, mask=None):

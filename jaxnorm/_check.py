@@ -53,7 +53,7 @@ def check_gradients(
     0.333
     """
     arrays = [None if a is None else floating(jnp.asarray(as_array(a, "check_gradients: an argument"))) for a in args]
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng([seed, 1])  # not the stream that the arguments may come from
     dy = jax.tree.map(lambda y: jnp.asarray(random.normal(size=y.shape), y.dtype), jax.eval_shape(forward, *arrays))
     got = backward(dy, *arrays)
     got = got if isinstance(got, tuple | list) else [got]

@@ -91,7 +91,8 @@ def _run_by_channel(spec: Spec, a: Operands, options: Options, axis: int, groups
     """Group norm without a reshape of x, which would gather groups that straddle devices."""
     channels, rank = a["x"].shape[axis], a["x"].ndim
     owner = np.arange(channels) // (channels // groups) == np.arange(groups)[:, None]
-    owner = owner.reshape(groups, *(channels if i == axis else 1 for i in range(rank)))
+    shape = tuple(channels if i == axis else 1 for i in range(rank))
+    owner = jnp.stack([_sharding.shard_like(row.reshape(shape), a["x"]) for row in owner])
 
     def merge(local: Statistics) -> Statistics:
         pooled = pool(jax.tree.map(lambda field: field[None], local), axis + 1, owner)

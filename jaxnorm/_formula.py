@@ -8,7 +8,7 @@ x, residual, scale, bias, mask, epsilon and the fields of `Statistics` go in; y 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxnorm._axes import Axes
 from jaxnorm._elements import Element
@@ -49,11 +49,19 @@ def _element(spec: Spec, a: Operands) -> Element:
     )
 
 
+def add(x: Array, residual: Array) -> Array:
+    """The sum as it is stored. XLA would normalize it unrounded, which the backward pass cannot redo."""
+    if x.dtype.itemsize > 2:
+        return x + residual
+    kind = jnp.finfo(x.dtype)
+    return lax.reduce_precision(x + residual, 8, kind.nmant)
+
+
 def forward(spec: Spec, a: Operands, sample: bool = False) -> Operands:
     """y = activation(γ · (x − μ) / √(σ² + ε) + β), and the statistics."""
     out = {}
     if "residual" in a:
-        out["total"] = a["x"] + a["residual"]
+        out["total"] = add(a["x"], a["residual"])
         a = {**a, "x": out["total"]}
     if not spec.given:
         out |= present(**statistics(a["x"], spec.axes, a.get("mask"), spec.center, sample)._asdict())

@@ -63,9 +63,18 @@ def _square(x: Array) -> Array:
     return (x * x.conj()).real
 
 
+def _rounded(x: Array) -> Array:
+    """x, which XLA can no longer merge into a fused multiply-add.
+
+    XLA repeats cheap work in each loop that needs it, merging in some and not in others. A mean that
+    is rounded in two ways no longer fits its remainder. `optimization_barrier` does not stop this on CPU.
+    """
+    return jnp.where(jnp.isfinite(x), x, jnp.nan)
+
+
 def _split(origin: Array, shift: Array) -> tuple[Array, Array]:
     """`origin + shift` as its nearest float and the remainder."""
-    mean = origin + shift
+    mean = origin + _rounded(shift)
     return mean, lax.stop_gradient(shift - (mean - origin))
 
 
@@ -106,8 +115,8 @@ def statistics(
         if sample and mask is None and _can_sample(x.shape, axes):
             pivot = _sampled_median(x, axes)
         else:
-            pivot = average(member(x))
-            pivot += average(member(x - pivot))
+            pivot = _rounded(average(member(x)))
+            pivot += _rounded(average(member(x - pivot)))
         pivot = lax.stop_gradient(pivot)
         deviation = member(x - pivot)
         shift = average(deviation)

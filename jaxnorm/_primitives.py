@@ -194,7 +194,7 @@ def in_two_passes(run: Pass, spec: Spec, a: Operands, merge: Callable[[Statistic
     """Normalize where a set is more than `spec.axes` holds: take statistics, `merge` them, apply them."""
     a, out = dict(a), {}
     if "residual" in a:
-        a["x"] = out["total"] = a["x"] + a.pop("residual")
+        a["x"] = out["total"] = _formula.add(a["x"], a.pop("residual"))
     a["x"] = widen(a["x"])  # the two passes' gradients are added before they are rounded
     sets = present(x=a["x"], mask=a.get("mask"))
     local = statistics_of(run(spec._replace(dtype=None, activation=None), sets))
@@ -202,7 +202,9 @@ def in_two_passes(run: Pass, spec: Spec, a: Operands, merge: Callable[[Statistic
         local = local._replace(count=jnp.zeros_like(local.var) + members(a["x"], spec.axes, None))
     merged = present(**merge(local)._asdict())
     if spec.dtype is not None:
-        out |= run(spec._replace(given=True), a | merged)
+        # Cast as one array, so that their gradients share one collective.
+        stacked = _sharding.vary_like(jnp.stack(list(merged.values())), a["x"])
+        out |= run(spec._replace(given=True), a | dict(zip(merged, stacked, strict=True)))
     return out | merged
 
 

@@ -23,22 +23,27 @@ def mesh_axes(x: Any, axes: Axes) -> tuple[Hashable, ...]:
     return tuple(jax.tree.leaves([x.sharding.spec[i] for i in axes]))
 
 
+def shard_like(value: Any, x: Any) -> Any:
+    """`value`, which broadcasts against x, with x's explicit sharding."""
+    own, wanted = jax.typeof(value).sharding, sharding_like(jax.typeof(x), value.shape)
+    if own.spec == wanted.spec:
+        return value
+    return jax.sharding.reshard(value, wanted.update(mesh=own.mesh) if wanted.mesh.empty else wanted)
+
+
+def vary_like(value: Any, *peers: Any) -> Any:
+    """`value`, typed as varying over every manual axis that one of `peers` varies over."""
+    own, *theirs = (jax.typeof(a).manual_axis_type.varying for a in (value, *peers))
+    missing = tuple(sorted(own.union(*theirs) - own, key=str))
+    return lax.pcast(value, missing, to="varying") if missing else value
+
+
 def align(operands: Operands) -> Operands:
     """Shard the operands as x is, and let them vary over the same manual axes.
 
     JAX transposes these casts into the sums over devices that the parameters' gradients need.
     """
-    x = jax.typeof(operands["x"])
-    varying = frozenset().union(*(jax.typeof(a).manual_axis_type.varying for a in operands.values()))
-
-    def cast(a: Any) -> Any:
-        sharding = sharding_like(x, a.shape)
-        if jax.typeof(a).sharding.spec != sharding.spec:
-            a = jax.sharding.reshard(a, sharding.update(mesh=jax.typeof(a).sharding.mesh) if sharding.mesh.empty else sharding)
-        missing = tuple(sorted(varying - jax.typeof(a).manual_axis_type.varying, key=str))
-        return lax.pcast(a, missing, to="varying") if missing else a
-
-    return {name: cast(a) for name, a in operands.items()}
+    return {name: vary_like(shard_like(a, operands["x"]), *operands.values()) for name, a in operands.items()}
 
 
 def has_automatic_axes(mesh: Any) -> bool:

@@ -1,7 +1,7 @@
 """The five norms written independently of the package, for NumPy in float64 and for `jax.grad`."""
 
+import dataclasses
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,8 @@ def plain(x, scale=None, bias=None, *, axis, center=True, epsilon=EPSILON, mask=
     return y * (1 if scale is None else scale) + (0 if bias is None else bias)
 
 
-class Norm(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Norm:
     kind: str
     first: bool = False
     groups: int = 2
@@ -75,7 +76,7 @@ class Norm(NamedTuple):
 
 
 FIVE = [Norm(kind) for kind in ("layer", "rms", "batch", "group", "instance")]
-TEN = FIVE + [norm._replace(first=True) for norm in FIVE]
+TEN = FIVE + [Norm(norm.kind, first=True) for norm in FIVE]
 
 
 def normal(*shape, seed=0):

@@ -125,7 +125,7 @@ def test_second_derivative_across_devices():
 def sharded_step(norm, mesh, spec, arrays, mask=None, context=contextlib.nullcontext):
     dy, x, scale, bias = arrays
     sharding = NamedSharding(mesh, spec)
-    placed = *jax.device_put((dy, x), sharding), *jax.device_put((scale, bias), NamedSharding(mesh, P()))
+    placed = *jax.device_put((dy, x), sharding), *jax.device_put((scale, bias), NamedSharding(mesh, P(*spec[2:])))
     train = jax.jit(partial(step, partial(norm, mask=mask)))
     with context(mesh):
         got, program, choices = train(*placed), train.lower(*placed).compile().as_text(), jn.explain(train, *placed)
@@ -138,12 +138,11 @@ def sharded_step(norm, mesh, spec, arrays, mask=None, context=contextlib.nullcon
 @pytest.mark.parametrize("spec", [P("d"), P(None, None, "d")], ids=["batch", "channels"])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_sharded_jit(kind, spec, norm):
-    dy, x, scale, bias = norm._replace(groups=4).arrays((32, 12, 24))
+    dy, x, scale, bias = norm.arrays((32, 12, 24))
     for mask in (None, *(valid(counts, 0) for counts in COUNTS)):
         context = jax.set_mesh if mask is None else contextlib.nullcontext
-        program, choices = sharded_step(norm._replace(groups=4), mesh_of(kind), spec, (dy, x + 1e4, scale, bias), mask, context)
-        moves = [line for line in program.splitlines() if re.search(rf" ({MOVES.pattern})(-start)?\(", line)]
-        assert not moves, moves
+        program, choices = sharded_step(Norm(norm.kind, groups=4), mesh_of(kind), spec, (dy, x + 1e4, scale, bias), mask, context)
+        assert not MOVES.search(program)
         kernels = {c.operation for c in choices if c.implementation == "cpu"}
         assert kernels == ({"forward", "backward"} if kind == AxisType.Explicit else set())
 

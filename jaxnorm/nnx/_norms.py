@@ -11,6 +11,14 @@ from jaxnorm._inputs import Data
 from jaxnorm._moments import Moments
 
 
+def store(variable: nnx.Variable, value: Array) -> None:
+    """Update a running statistic. One that was cast to half precision, where it would stall, becomes float32."""
+    if variable.dtype.itemsize < 4:
+        variable.set_value(value)
+    else:
+        variable[...] = value
+
+
 class _Norm(nnx.Module):
     activation: str | None = None
 
@@ -89,8 +97,9 @@ class BatchNorm(_Norm, nnx.BatchNorm):
             )
         x, mean, var, scale, bias = self._fetch(x, "mean", "var", "scale", "bias")
         training = not use_running_average
-        running = Moments(self.mean[...], self.var[...]) if training and mean.dtype != self.mean.dtype else Moments(mean, var)
+        running = Moments(self.mean[...], self.var[...]) if training else Moments(mean, var)
         y, running = _layers.batch_norm(self, x, scale, bias, mask, running, training, promote_running=True)
         if training:
-            self.mean[...], self.var[...] = running.mean, running.var
+            store(self.mean, running.mean)
+            store(self.var, running.var)
         return y

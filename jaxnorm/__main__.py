@@ -1,0 +1,55 @@
+"""`python -m jaxnorm`: each norm's implementation, gradient error and speed on this device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen
+import jax
+import numpy as np
+
+import jaxnorm as jn
+import jaxnorm.linen
+from jaxnorm._timing import race, training_step
+
+_TOKENS, _IMAGES = (16, 128, 768), (16, 32, 32, 128)
+_LAYERS = {
+    "BatchNorm": _IMAGES,
+    "LayerNorm": _TOKENS,
+    "RMSNorm": _TOKENS,
+    "GroupNorm": _IMAGES,
+    "InstanceNorm": _IMAGES,
+}
+
+
+def _forward(library: Any, name: str) -> Callable[..., jax.Array]:
+    layer = getattr(library, name)(**({"use_running_average": False} if name == "BatchNorm" else {}))
+
+    def forward(x: Any, scale: Any, bias: Any) -> jax.Array:
+        return layer.apply({"params": {"scale": scale, "bias": bias}}, x, mutable="batch_stats")[0]
+
+    return forward
+
+
+def _row(name: str, shape: tuple[int, ...]) -> str:
+    random = np.random.default_rng(0)
+    dy, *args = (jax.device_put(random.standard_normal(s, np.float32)) for s in (shape, shape, shape[-1], shape[-1]))
+    forward = _forward(jaxnorm.linen, name)
+    ours, theirs = jax.jit(training_step(forward)), jax.jit(training_step(_forward(flax.linen, name)))
+    used = "+".join(sorted({choice.implementation for choice in jn.explain(training_step(forward), dy, *args)}))
+    reference = "float32" if jax.default_backend() == "tpu" else "float64"
+    error = max(jn.check_gradients(forward, lambda *a: ours(*a)[1], *args, dtype=reference).values())
+    times = race({"ours": functools.partial(ours, dy, *args), "flax": functools.partial(theirs, dy, *args)})
+    speed = f"{times['ours'] * 1e3:.2f} ms, {times['flax'] / times['ours']:.1f}x Flax"
+    return f"{name:14}{shape!s:20}{used:16}{error:<16.1e}{speed}"
+
+
+def main() -> None:
+    print(f"jaxnorm on {jax.devices()[0].device_kind}, JAX {jax.__version__}, Flax {flax.__version__}")
+    print(f"{'norm':14}{'float32 input':20}{'implementation':16}{'gradient error':16}forward + backward", flush=True)
+    for name, shape in _LAYERS.items():
+        print(_row(name, shape), flush=True)
+
+
+if __name__ == "__main__":
+    main()

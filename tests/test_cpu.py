@@ -1,0 +1,142 @@
+"""The CPU kernels' bridge to XLA, their threads, their cache and the choice of them."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxnorm as jn
+from jaxnorm._kernels.cpu import abi
+from tests.oracle import TEN, Norm, check_step, step
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the default device is not a CPU")
+
+
+def header_layout(name):
+    """A structure of the header as a NumPy dtype, which follows C's alignment rules."""
+    text = re.sub(r"//.*", "", abi.header().read_text())
+    fields = []
+    for line in re.search(rf"struct {name} {{(.*?)}}", text, re.S)[1].split(";")[:-1]:
+        *kind, field = re.sub(r"_XLA_FFI_API_STRUCT_FIELD\((\w+)\)", r"void* \1", line).split()
+        if kind[-1].endswith("*") or kind[-1] in ("size_t", "int64_t"):
+            fields.append((field, np.int64))
+        else:
+            fields.append((field, header_layout(kind[-1]) if f"struct {kind[-1]} {{" in text else np.int32))
+    return np.dtype(fields, align=True)
+
+
+def offsets(struct, start=0, path=""):
+    for name, (kind, offset) in struct.fields.items():
+        if kind.fields:
+            yield from offsets(kind, start + offset, f"{path}{name}.")
+        elif not name.startswith("unused"):
+            yield (path + name).removeprefix("extension_base."), start + offset, kind.itemsize
+
+
+@pytest.mark.parametrize(
+    ("name", "ours"),
+    [
+        ("CallFrame", abi.CALL_FRAME),
+        ("Api", abi.API),
+        ("Buffer", abi.BUFFER),
+        ("Array", abi.ARRAY),
+        ("Metadata", abi.METADATA),
+        ("Metadata_Extension", abi.EXTENSION),
+        ("Error_Create_Args", abi.ERROR_ARGS),
+        ("ThreadPool_Schedule_Args", abi.SCHEDULE_ARGS),
+        ("ThreadPool_NumThreads_Args", abi.THREADS_ARGS),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_structures_match_the_header_that_jaxlib_ships(name, ours):
+    assert abi.installed_version() in abi.TESTED_VERSIONS
+    assert set(offsets(ours)) <= set(offsets(header_layout(f"XLA_FFI_{name}")))
+
+
+def test_an_untested_interface_takes_the_xla_path(monkeypatch):
+    monkeypatch.setattr(abi, "installed_version", lambda: (1, 0))
+    (choice,) = jn.explain(jn.layer_norm, jnp.ones((3, 5)))
+    assert (choice.implementation, "(1, 0)" in choice.reason) == ("xla", True)
+
+
+def test_kernels_are_the_default_and_a_named_one_runs_or_raises():
+    x = jnp.ones((2, 3, 4, 5))
+    assert [c.implementation for c in jn.explain(jn.layer_norm, x)] == ["cpu"]
+    awkward = partial(jn.normalize, scale=jnp.ones((2, 1, 1, 1)), axis=(0, 2))
+    assert "no kernel reduces axes (0, 2)" in jn.explain(awkward, x)[0].reason
+    with jn.use_implementation("cpu"), pytest.raises(NotImplementedError, match="no kernel reduces axes"):
+        awkward(x)
+    with jn.use_implementation("gpu"), pytest.raises(NotImplementedError, match="compiled for cpu"):
+        jn.layer_norm(x)
+
+
+def test_the_choice_is_part_of_jits_cache_key():
+    jitted, x = jax.jit(lambda x: jn.layer_norm(x)), jnp.ones((2, 3))
+    assert "jaxnorm_cpu" in jitted.lower(x).as_text()
+    with jn.use_implementation("xla"):
+        assert "jaxnorm_cpu" not in jitted.lower(x).as_text()
+
+
+@pytest.mark.parametrize("norm", [TEN[0], TEN[2], TEN[3], TEN[5], TEN[7]], ids=str)
+def test_large_inputs_are_right_and_repeat_under_threads(norm):
+    arrays = norm.arrays((3, 96, 128, 64))  # large enough to be split, and to bypass the caches
+    first = check_step(norm, arrays)
+    train = jax.jit(partial(step, norm))
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(lambda _: all(map(np.array_equal, train(*arrays), first)), range(18)))
+
+
+def test_a_sample_does_not_depend_on_its_neighbours():
+    norm = Norm("layer")
+    _, x, scale, bias = norm.arrays((40, 100))
+    np.testing.assert_array_equal(norm(x.at[1].add(1e4), scale, bias)[0], norm(x[:1], scale, bias)[0])
+
+
+@pytest.mark.skipif(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 15e9, reason="needs 9 GB of memory")
+def test_more_than_two_billion_elements():
+    rows = 2**21 + 2
+
+    @jax.jit
+    def last_rows(row):
+        x = jnp.broadcast_to(row, (rows, 1024)).at[-1].multiply(-1)
+        return jn.layer_norm(x, jnp.ones(1024), jnp.zeros(1024))[-2:, :2]
+
+    with jn.use_implementation("cpu"):
+        np.testing.assert_array_equal(last_rows(jnp.tile(jnp.array([1, 3], "bfloat16"), 512)), [[-1, 1], [1, -1]])
+
+
+CHILD = """
+import os, sys, zlib
+if len(sys.argv) > 1:
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+import numpy as np, jaxnorm
+assert not {"flax", "numba"} & set(sys.modules)
+x = np.random.default_rng(0).normal(size=(9000, 64)).astype("float32")
+with jaxnorm.use_implementation("cpu"):
+    print(zlib.crc32(np.asarray(jaxnorm.batch_norm(x, x[0], x[1])[0])), jaxnorm.__file__)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="pins a process to one core")
+def test_one_core_and_nowhere_to_write_give_the_same_bits(tmp_path):
+    copy = tmp_path / "jaxnorm"
+    shutil.copytree(Path(jn.__file__).parent, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    blocked = copy / "_kernels/cpu/__pycache__"
+    blocked.touch()  # a file in the folder's place stops root too
+
+    def run(*args, **options):
+        return subprocess.check_output([sys.executable, "-c", CHILD, *args], text=True, **options).split()
+
+    env = os.environ | {"HOME": str(blocked), "XDG_CACHE_HOME": str(blocked), "NUMBA_CACHE_DIR": str(blocked)}
+    bits, source = run("one core", cwd=tmp_path, env=env)
+    assert Path(source).parent == copy
+    assert bits == run()[0]
