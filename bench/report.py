@@ -8,7 +8,7 @@ def _format(value, unit):
         return ""
     if unit != "s":
         return f"{value:.2f} {unit}"
-    return f"{value * 1e6:.0f} µs" if value < 0.01 else f"{value * 1e3:.0f} ms"
+    return f"{value * 1e6:.0f} µs" if value < 0.1 else f"{value * 1e3:.0f} ms"
 
 
 def ratios(row):

@@ -57,14 +57,14 @@ def add(x: Array, residual: Array) -> Array:
     return lax.reduce_precision(x + residual, 8, kind.nmant)
 
 
-def forward(spec: Spec, a: Operands, sample: bool = False) -> Operands:
+def forward(spec: Spec, a: Operands) -> Operands:
     """y = activation(γ · (x − μ) / √(σ² + ε) + β), and the statistics."""
     out = {}
     if "residual" in a:
         out["total"] = add(a["x"], a["residual"])
         a = {**a, "x": out["total"]}
     if not spec.given:
-        out |= present(**statistics(a["x"], spec.axes, a.get("mask"), spec.center, sample)._asdict())
+        out |= present(**statistics(a["x"], spec.axes, a.get("mask"), spec.center)._asdict())
     if spec.dtype is not None:
         out["y"] = _element(spec, a | out).output().astype(spec.dtype)
     return out
@@ -94,8 +94,12 @@ def backward(spec: Spec, a: Operands) -> Operands:
     element = _element(spec, a)
     dz = element.dz(a["d_y"].astype(element.x_hat.dtype))
     g = element.dx_hat(dz)
-    sum_g = total(g, spec.axes) if spec.center else None
-    sum_g_x_hat = total(g * element.x_hat, spec.axes)
+    # Sums over the axes that share γ and β serve both their gradients and the set's, which saves two passes.
+    shared = tuple(i for i in spec.axes if all(a[name].shape[i] == 1 for name in ("scale", "bias") if name in a))
+    sum_dz, sum_dz_x_hat = total(dz, shared), total(dz * element.x_hat, shared)
+    rest, scale = tuple(i for i in spec.axes if i not in shared), a.get("scale", 1)
+    sum_g = total(total(element.if_live(dz), shared) * scale, rest) if spec.center else None
+    sum_g_x_hat = total(sum_dz_x_hat * scale, rest)
     if spec.given:
         out = through_given(spec, a, sum_g, sum_g_x_hat)
     else:
@@ -105,9 +109,9 @@ def backward(spec: Spec, a: Operands) -> Operands:
             dx += a["d_total"].astype(dx.dtype)
         out = {"d_x": dx.astype(a["x"].dtype)}
     if "scale" in a:
-        out["d_scale"] = unbroadcast(dz * element.x_hat, a["scale"])
+        out["d_scale"] = unbroadcast(sum_dz_x_hat, a["scale"])
     if "bias" in a:
-        out["d_bias"] = unbroadcast(dz, a["bias"])
+        out["d_bias"] = unbroadcast(sum_dz, a["bias"])
     return out
 
 

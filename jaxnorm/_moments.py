@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorm._axes import Axes, Shape, collapsed, others
+from jaxnorm._axes import Axes, collapsed, others
 from jaxnorm._inputs import as_array
 
 _SAMPLES = 27
@@ -75,7 +75,7 @@ def _rounded(x: Array) -> Array:
 def _split(origin: Array, shift: Array) -> tuple[Array, Array]:
     """`origin + shift` as its nearest float and the remainder."""
     mean = origin + _rounded(shift)
-    return mean, lax.stop_gradient(shift - (mean - origin))
+    return lax.optimization_barrier((mean, lax.stop_gradient(shift - (mean - origin))))
 
 
 def _sampled_median(x: Array, axes: Axes) -> Array:
@@ -85,22 +85,23 @@ def _sampled_median(x: Array, axes: Axes) -> Array:
     numbers = lax.GatherDimensionNumbers(tuple(range(1, x.ndim + 1)), (), axes)
     sample = lax.gather(x, starts, numbers, collapsed(x.shape, axes), mode="promise_in_bounds")
     while len(sample) > 1:
-        a, b, c = jnp.split(sample, 3)
-        sample = jnp.maximum(jnp.minimum(a, b), jnp.minimum(jnp.maximum(a, b), c))
+        # As a reduction, which XLA does not repeat for every element of x.
+        triples = sample.reshape(3, -1, *sample.shape[1:])
+        sample = jnp.minimum(triples, jnp.roll(triples, 1, 0)).max(0)
     return sample[0]
 
 
-def _can_sample(shape: Shape, axes: Axes) -> bool:
-    static = all(isinstance(size, int) and 0 < size < 2**31 for size in shape)
-    return static and math.prod(shape[i] for i in axes) >= 8 * _SAMPLES
+def _can_sample(x: Array, axes: Axes) -> bool:
+    static = all(isinstance(size, int) and 0 < size < 2**31 for size in x.shape)
+    simple = static and not jnp.iscomplexobj(x) and not any(jax.typeof(x).sharding.spec)
+    rows = axes == tuple(range(x.ndim - len(axes), x.ndim))  # which stay in cache between passes unless long
+    return simple and math.prod(x.shape[i] for i in axes) >= (8192 if rows else 8 * _SAMPLES)
 
 
-def statistics(
-    x: Array, axes: Axes, mask: Array | None = None, center: bool = True, sample: bool = False
-) -> Statistics:
+def statistics(x: Array, axes: Axes, mask: Array | None = None, center: bool = True) -> Statistics:
     """Mean and variance, summed around a pivot near the mean so that nothing cancels.
 
-    The pivot costs two more passes over x, or next to nothing where `sample` allows indexing into x.
+    A long set takes the pivot from a sample, at next to no cost. Any other takes two more passes over x.
     """
     x = widen(x)
     count = members(x, axes, mask)
@@ -112,8 +113,8 @@ def statistics(
         return total(value, axes) / jnp.maximum(count, 1).astype(value.dtype)
 
     if center:
-        if sample and mask is None and _can_sample(x.shape, axes):
-            pivot = _sampled_median(x, axes)
+        if mask is None and _can_sample(x, axes):
+            pivot = _sampled_median(lax.stop_gradient(x), axes)
         else:
             pivot = _rounded(average(member(x)))
             pivot += _rounded(average(member(x - pivot)))

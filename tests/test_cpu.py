@@ -79,6 +79,12 @@ def test_kernels_are_the_default_and_a_named_one_runs_or_raises():
         jn.layer_norm(x)
 
 
+def test_a_kernel_that_is_not_loaded_is_an_error():
+    x = jn.layer_norm(jnp.ones((2, 3)))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="not loaded"):
+        jax.ffi.ffi_call("jaxnorm_cpu", x)(x, plan=np.ones(32, np.int64)).block_until_ready()
+
+
 def test_the_choice_is_part_of_jits_cache_key():
     jitted, x = jax.jit(lambda x: jn.layer_norm(x)), jnp.ones((2, 3))
     assert "jaxnorm_cpu" in jitted.lower(x).as_text()

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import functools
 import importlib
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -81,7 +80,6 @@ class Site(NamedTuple):
     platform: str
     obstacle: str | None  # why no kernel can run here
     explicit: bool  # x is on a mesh whose axes can all be made manual
-    local: bool  # x lies on one device
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext, x: Any) -> "Site":
@@ -93,13 +91,13 @@ class Site(NamedTuple):
         else:
             local = where.num_devices == 1
         if module.lowering_parameters.for_export:
-            return cls(platform, "an exported function must run without jaxnorm", False, local)
+            return cls(platform, "an exported function must run without jaxnorm", False)
         if local:
-            return cls(platform, None, False, True)
+            return cls(platform, None, False)
         mesh = x.sharding.mesh
         explicit = bool(mesh.explicit_axes) and not _sharding.has_automatic_axes(mesh)
         obstacle = "automatic partitioning would gather a kernel's operands; use explicit axes or shard_map"
-        return cls(platform, obstacle, explicit, False)
+        return cls(platform, obstacle, explicit)
 
 
 def _kernel(operation: str, spec: Spec, types: Operands, results: Operands, site: Site) -> tuple[Any, str]:
@@ -115,7 +113,7 @@ def _kernel(operation: str, spec: Spec, types: Operands, results: Operands, site
 def choose(operation: str, spec: Spec, types: Operands, results: Operands, site: Site) -> Callable[[Spec, Operands], Operands]:
     """The function that the "forward" or "backward" pass is lowered from."""
     name, reason = "xla", "asked for by name"
-    run: Any = functools.partial(_formula.forward, sample=site.local) if operation == "forward" else _formula.backward
+    run: Any = getattr(_formula, operation)
     if spec.implementation != "xla":
         try:
             run, reason = _kernel(operation, spec, types, results, site)

@@ -9,7 +9,7 @@ import numpy as np
 
 # The versions whose layout the tests have held against the header.
 TESTED_VERSIONS = ((0, 3), (0, 4), (0, 5))
-METADATA_EXTENSION, RESOURCE_EXHAUSTED = 1, 8
+METADATA_EXTENSION, NOT_FOUND, RESOURCE_EXHAUSTED = 1, 5, 8
 
 
 def _struct(*fields: str, **typed: object) -> np.dtype:

@@ -77,12 +77,21 @@ def _stack(_: Any) -> Any:
 
 
 @intrinsic
-def _no_memory(_: Any) -> Any:
-    def emit(context: Any, builder: Any, *_: Any) -> Any:
-        text = "jaxnorm: out of memory for a CPU kernel's scratch space"
-        return builder.ptrtoint(context.insert_const_string(builder.module, text), I64)
+def _text(_: Any, message: Any) -> Any:
+    """The address of a constant string."""
 
-    return int64(), emit
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        return builder.ptrtoint(context.insert_const_string(builder.module, message.literal_value), I64)
+
+    return (int64(message), emit) if isinstance(message, types.StringLiteral) else None
+
+
+@inlined
+def _error(api: Any, code: int, message: int) -> int:
+    address = _stack()
+    error = pointer(address, Error)
+    error.struct_size, error.message, error.errc = _ERROR_SIZE, message, code
+    return _invoke(api.XLA_FFI_Error_Create, (address,))
 
 
 def task(address: int) -> None:
@@ -135,6 +144,12 @@ def handler(frame_address: int) -> int:
     api = pointer(frame.api, Api)
     plan = pointer(pointer(pointer(frame.attrs.attrs, int64)[0], Array).data, int64)
     kernel, units, parts, size, shared = plan[0], plan[1], plan[2], plan[3], plan[4]
+    entry = 2
+    while directory[entry] != kernel:
+        if directory[entry] == 0:
+            message = _text("jaxnorm: this executable needs a CPU kernel that is not loaded. Lower it in this process.")
+            return _error(api, abi.NOT_FOUND, message)
+        entry += 2
     threads = min(_threads(frame), units * parts, shared) if shared > 1 else 1
     # Whole units stay in one core's cache. Too few of them to go round are split, which changes no result.
     split = parts > 1 and threads > 1 and units < 8 * threads and units % threads != 0
@@ -142,10 +157,7 @@ def handler(frame_address: int) -> int:
     helpers = threads if threads > 1 else 0
     address = _malloc(_JOB_SIZE + 64 + size * (units if split else threads))
     if address == 0:
-        address = _stack()
-        error = pointer(address, Error)
-        error.struct_size, error.message, error.errc = _ERROR_SIZE, _no_memory(), abi.RESOURCE_EXHAUSTED
-        return _invoke(api.XLA_FFI_Error_Create, (address,))
+        return _error(api, abi.RESOURCE_EXHAUSTED, _text("jaxnorm: no memory for a CPU kernel's scratch space"))
 
     job, call = pointer(address, Job), pointer(address + _CALL, int64)
     for i in range(_PLAN_SIZE):
@@ -154,9 +166,6 @@ def handler(frame_address: int) -> int:
         call[_PLAN_SIZE + i] = pointer(pointer(frame.args.args, int64)[i], Buffer).data
     for i in range(frame.rets.size):
         call[_PLAN_SIZE + frame.args.size + i] = pointer(pointer(frame.rets.rets, int64)[i], Buffer).data
-    entry = 2
-    while directory[entry] != kernel:
-        entry += 2
     job.kernel, job.scratch = directory[entry + 1], (address + _JOB_SIZE + 63) & -64
     job.threads, job.split, job.batch = threads, split, max(units // (16 * threads), 1)
     job.tickets = units * (2 * parts + 1) if split else (units + job.batch - 1) // job.batch

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxnorm._kernels.layout import Layout
 
-LANES = 16
+LANES = 16 
 T = lambda k, d: int(os.environ.get(k, d))
 
 
