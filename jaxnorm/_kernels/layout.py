@@ -91,10 +91,9 @@ class Layout(NamedTuple):
         full = jnp.broadcast_to(parameter, self._only(self.tables + self.features))
         return full.reshape(self.size(self.tables), -1)
 
-    def parameter_gradient(self, partial_sums: Array, parameter: Array) -> Array:
-        """The gradient of γ or β from a kernel's (tables, any number, features or more) partial sums."""
-        sums = partial_sums[..., : self.size(self.features)].sum(1)
-        return unbroadcast(sums.reshape(self._only(self.tables + self.features)), parameter)
+    def parameter_gradient(self, table: Array, parameter: Array) -> Array:
+        """The gradient of γ or β from the gradient of its table."""
+        return unbroadcast(table.reshape(self._only(self.tables + self.features)), parameter)
 
     def mask(self, mask: Array) -> Array:
         """The mask as (samples, rows, channels, run), with size 1 where it does not vary."""

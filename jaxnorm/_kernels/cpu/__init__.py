@@ -44,7 +44,7 @@ def _run(operation: str, layout: Layout, results: Operands, spec: Spec, a: Opera
         operands["mask"] = layout.mask(a["mask"])
         mask_shape = operands["mask"].shape
         mask_by_lane = mask_shape[2 if layout.family in ("columns", "planes") else 3] > 1
-    cuts = plan(layout, results.get("y", a["x"]).dtype.itemsize, mask_shape)
+    cuts = plan(operation, layout, results.get("y", a["x"]).dtype.itemsize, mask_shape)
     real = wide_dtype(a["x"].dtype)
     outputs = {name: jax.ShapeDtypeStruct(kind.shape, kind.dtype) for name, kind in results.items()}
     if operation == "backward":
@@ -52,7 +52,8 @@ def _run(operation: str, layout: Layout, results: Operands, spec: Spec, a: Opera
         partial = jax.ShapeDtypeStruct((layout.size(layout.tables), cuts.per_table * sums, length), real)
         by_set = jax.ShapeDtypeStruct(collapsed(layout.shape, spec.axes), real)
         outputs = {"sum_g": by_set, "sum_g_x_hat": by_set} if spec.given else {"d_x": outputs["d_x"]}
-        outputs |= {f"d_{name}": partial for name in _PARAMETERS if name in a}
+        for name in filter(a.__contains__, _PARAMETERS):
+            outputs |= {f"{name}_sums": partial, f"d_{name}": jax.ShapeDtypeStruct(operands[name].shape, real)}
 
     buffers = tuple((name, value.dtype.name) for name, value in (operands | outputs).items())
     variant = Variant(operation, layout.family, spec.center, spec.given, spec.activation, mask_by_lane, buffers)

@@ -50,10 +50,10 @@ def _conclude(call: Any, scratch: int, means: Any, sample: int, first: int, grou
     if call.by_channel:
         scale = advance(call.scale, sample // call.per_table * call.features + first * width)
         for c in range(groups * width):
-            if call.has_d_bias:
-                call.d_bias[first_set * width + c] = unmasked[c] if call.has_mask else plain[c]
+            if call.has_bias:
+                call.bias_sums[first_set * width + c] = unmasked[c] if call.has_mask else plain[c]
             if call.has_scale:
-                call.d_scale[first_set * width + c] = weighted[c]
+                call.scale_sums[first_set * width + c] = weighted[c]
                 plain[c] *= scale[c]
                 weighted[c] *= scale[c]
     if width > 1:
@@ -83,23 +83,45 @@ def _fold_lanes(sums: Any, into: Any, rows: int) -> None:
         into[row] = total
 
 
+@inlined
+def _add_up(call: Any, sums: Any, gradient: Any) -> None:
+    """A parameter's gradient from its partial sums, added in pairs, which keeps long sums accurate."""
+    count, length = (call.per_table, call.features) if call.by_channel else (call.per_table * call.chunks, call.padded)
+    for table in range(call.units // (call.chunks * call.per_table)):
+        own, left = advance(sums, table * count * length), count
+        while left > 1:
+            half = (left + 1) // 2
+            other = advance(own, half * length)
+            for i in range((left - half) * length):
+                own[i] += other[i]
+            left = half
+        for i in range(call.features):
+            gradient[table * call.features + i] = own[i]
+
+
 def backward(call: Any, scratch: int, unit: int, first_step: int, last_step: int) -> None:
-    """The steps are those of the forward kernel."""
+    """The steps are those of the forward kernel. The unit after the last adds up what the others left."""
+    if unit == call.units:
+        if call.has_scale:
+            _add_up(call, call.scale_sums, call.d_scale)
+        if call.has_bias:
+            _add_up(call, call.bias_sums, call.d_bias)
+        return
     sample, start = unit // call.chunks, unit % call.chunks * call.span
     stop = min(start + call.span, call.groups)
     shared = scratch + 48 * call.pitch * call.parts
     means = pointer(shared, call.real), pointer(shared + 8 * call.pitch, call.real)
     # Where γ varies within a channel, each unit keeps running sums for it.
-    d_scale, d_bias = advance(call.d_scale, unit * call.padded), advance(call.d_bias, unit * call.padded)
+    d_scale, d_bias = advance(call.scale_sums, unit * call.padded), advance(call.bias_sums, unit * call.padded)
     running, length = (d_scale, d_bias), call.padded
     if call.is_planes:
         lanes, length = pointer(shared + 16 * call.pitch, call.real), LANES * call.rows
         running = lanes, advance(lanes, length)
     if not call.by_channel:
         for i in range(length):
-            if call.has_d_scale:
+            if call.has_scale:
                 running[0][i] = 0
-            if call.has_d_bias:
+            if call.has_bias:
                 running[1][i] = 0
     for first in range(start, stop, call.tile):
         groups = min(call.tile, stop - first)
@@ -116,7 +138,7 @@ def backward(call: Any, scratch: int, unit: int, first_step: int, last_step: int
                 _write(call, place, table + means, (), ())
             else:
                 _conclude(call, scratch, means, sample, first, groups)
-    if call.is_planes and call.has_d_scale:
+    if call.is_planes and call.has_scale:
         _fold_lanes(running[0], d_scale, call.rows)
-    if call.is_planes and call.has_d_bias:
+    if call.is_planes and call.has_bias:
         _fold_lanes(running[1], d_bias, call.rows)

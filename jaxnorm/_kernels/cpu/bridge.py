@@ -179,6 +179,7 @@ def handler(frame_address: int) -> int:
     _invoke(directory[1], (address,))
     while _fetch_add(address + _DONE, 0) < job.tickets:
         _yield()
+    _invoke(job.kernel, (address + _CALL, 0, units, 0, 0))
     if _fetch_add(address + _OWNERS, -1) == 1:
         _free(address)
     return 0

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import platform
 import threading
 import types
 from pathlib import Path
@@ -12,12 +13,12 @@ import llvmlite.binding as llvm
 import numba
 import numpy as np
 from numba import int64, void
-from numba.core.registry import cpu_target
 
 from jaxnorm import _elements
 from jaxnorm._kernels.cpu import abi, backward, bridge, forward
 from jaxnorm._kernels.cpu.call import OPTIONS, Call
 from jaxnorm._kernels.cpu.plan import Variant
+from jaxnorm._kernels.cpu.vector import has_feature
 
 TARGET = "jaxnorm_cpu"
 _lock = threading.Lock()
@@ -29,8 +30,7 @@ def obstacle(dtypes: set[str]) -> str | None:
     """Why Numba cannot compile a kernel for `dtypes` here."""
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         return "NUMBA_DISABLE_JIT is set"
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    if "float16" in dtypes and triple.startswith("x86") and "+f16c" not in features:
+    if "float16" in dtypes and platform.machine() == "x86_64" and not has_feature("f16c"):
         return "this processor cannot convert float16"
     return None
 

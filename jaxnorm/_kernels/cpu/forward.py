@@ -124,6 +124,8 @@ def _conclude(call: Any, scratch: int, first_set: int, groups: int) -> None:
 
 def forward(call: Any, scratch: int, unit: int, first_step: int, last_step: int) -> None:
     """Steps below `parts` sum a part, step `parts` merges them, and later steps write a part."""
+    if unit == call.units:  # only the backward kernel has closing work
+        return
     sample, start = unit // call.chunks, unit % call.chunks * call.span
     stop = min(start + call.span, call.groups)
     table = tables(call, scratch, 0)

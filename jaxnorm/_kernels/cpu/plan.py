@@ -1,12 +1,15 @@
 """How a call is cut into pieces. The cuts depend on the shape alone, so results never depend on threads."""
 
-import os
+import math
 from typing import NamedTuple
 
 from jaxnorm._kernels.layout import Layout
 
-LANES = 16 
-T = lambda k, d: int(os.environ.get(k, d))
+LANES = 16
+_TILE = 4096  # elements that stay in the first-level cache between the two passes
+_PART = 1 << 17  # and in the second
+_SHARE = 1 << 16  # elements that pay for waking a thread
+_STREAMING_BYTES = 4 << 20  # a larger result would only push the inputs out of cache
 
 
 # The numbers of a plan that a family fixes. Kernels get them as constants, which removes whole loops.
@@ -67,9 +70,9 @@ class Plan(NamedTuple):
     ahead: int  # how many elements ahead the first pass prefetches
     beyond: int  # and the second
     streaming: int  # whether the result bypasses the caches
-    mask_sample: int = 0  # the mask's strides
-    mask_row: int = 0
-    mask_channel: int = 0
+    mask_sample: int  # the mask's strides
+    mask_row: int
+    mask_channel: int
 
 
 def _ceil(a: int, b: int) -> int:
@@ -81,53 +84,58 @@ def _even(total: int, most: int, multiple: int = 1) -> int:
     return min(total, _ceil(_ceil(total, _ceil(total, max(most, 1))), multiple) * multiple)
 
 
-def plan(layout: Layout, itemsize: int, mask_shape: tuple[int, ...] | None) -> Plan:
+def _cut(operation: str, layout: Layout) -> tuple[int, int, int, int, int]:
+    """span, tile, block and the two prefetch distances."""
     samples, rows, groups, width, run = layout.view
-    channels, family = groups * width, layout.family
-    if family == "rows":
-        tile = _even(groups, min(T("RT", 4096) // run, 128))
-        # Long enough to make the partial sums of ∂ℓ/∂γ small, short enough to keep them accurate.
-        span = _even(groups, min(max(groups * samples // 32, 16, 16384 // run), 2048 * layout.size(layout.features) // run), tile)
-        block, ahead, beyond = 1, T("RA", 0), tile * run
-    elif family == "runs":
-        span = tile = _even(groups, min(max(T("UT", 4096) // (rows * run), 256 // run if rows > 1 else 0), 256) // width)
-        block = max(1, 1024 // run)
-        ahead, beyond = T("UA", 512), tile * width * run
-    else:
-        span = tile = _even(groups, T("CT", 1024) // width, LANES)
-        block = max(T("CB", 16), min(64, T("CE", 4096) // (tile * width)))
-        ahead = beyond = block * channels
-    parts = 1
-    if family in ("columns", "runs"):
-        parts = max(1, min(64, rows * run // 128, rows, rows * tile * width * run // T("PS", 131072)))
+    if layout.family == "rows":
+        tile = _even(groups, min(_TILE // run, 128))
+        # Backward, each unit sums ∂ℓ/∂γ apart: over enough rows to make that cheap, and few enough to be accurate.
+        fewest = min(16, _ceil(groups, 2)) if operation == "backward" else 1
+        most = 2048 * layout.size(layout.features) // run
+        return _even(groups, min(max(groups * samples // 32, fewest, 4 * _TILE // run), most), tile), tile, 1, 0, tile * run
+    if layout.family == "runs":
+        tile = _even(groups, min(max(_TILE // (rows * run), 256 // run if rows > 1 else 0), 256) // width)
+        return tile, tile, max(1, 512 // run), 512, tile * width * run
+    tile = _even(groups, 1024 // width, LANES)
+    block = max(16, min(64, _TILE // (tile * width)))
+    return tile, tile, block, block * groups * width, block * groups * width
+
+
+def plan(operation: str, layout: Layout, itemsize: int, mask_shape: tuple[int, ...] | None) -> Plan:
+    """`itemsize` is that of the large result."""
+    samples, rows, groups, width, run = layout.view
+    size, features = math.prod(layout.view), layout.size(layout.features)
+    span, tile, block, ahead, beyond = _cut(operation, layout)
+    parts = max(1, min(64, rows, rows * run // 128, rows * tile * width * run // _PART))
+    if "parts" in ALWAYS_ONE[layout.family]:
+        parts = 1
     chunks, pitch = _ceil(groups, span), _ceil(tile * width, LANES) * LANES
-    lane_sums = 2 * LANES * rows if family == "planes" else 0
-    size = samples * rows * channels * run
-    whole_lines = (itemsize > 2 and channels % LANES == tile * width % LANES == 0) if run == 1 else run % (2 * LANES) == 0
-    strides = [0, 0, 0]
-    if mask_shape:
-        _, m, c, r = mask_shape
-        strides = [stride * (size > 1) for size, stride in zip(mask_shape, (m * c * r, c * r, r), strict=False)]
+    lane_sums = 2 * LANES * rows if layout.family == "planes" else 0
+    by_strips = itemsize > 2 and groups * width % LANES == tile * width % LANES == 0
+    whole_cache_lines = by_strips if run == 1 else run * itemsize % 64 == 0
+    _, m, c, r = mask_shape = mask_shape or (1, 1, 1, 1)
     return Plan(
-        0,
-        samples * chunks,
-        parts,
-        8 * ((6 * parts + 2) * pitch + lane_sums),
-        size // T("SH", 1 << 16),
-        rows,
-        groups,
-        width,
-        run,
-        chunks,
-        span,
-        tile,
-        block,
-        pitch,
-        layout.size(layout.features),
-        (_ceil(layout.size(layout.features), LANES) + 1) * LANES,
-        samples // layout.size(layout.tables),
-        ahead,
-        beyond,
-        int(size * itemsize >= T("ST", 8 << 20) and whole_lines),
-        *strides,
+        kernel=0,
+        units=samples * chunks,
+        parts=parts,
+        scratch=8 * ((6 * parts + 2) * pitch + lane_sums),
+        threads=size // _SHARE,
+        rows=rows,
+        groups=groups,
+        width=width,
+        run=run,
+        chunks=chunks,
+        span=span,
+        tile=tile,
+        block=block,
+        pitch=pitch,
+        features=features,
+        padded=(_ceil(features, LANES) + 1) * LANES,
+        per_table=samples // layout.size(layout.tables),
+        ahead=ahead,
+        beyond=beyond,
+        streaming=int(size * itemsize >= _STREAMING_BYTES and whole_cache_lines),
+        mask_sample=m * c * r * (mask_shape[0] > 1),
+        mask_row=c * r * (m > 1),
+        mask_channel=r * (c > 1),
     )

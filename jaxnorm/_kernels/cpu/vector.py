@@ -11,11 +11,23 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 
-LANES = 16
+from jaxnorm._kernels.cpu.plan import LANES
+
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 STORED = {"float64": F64, "float32": F32, "float16": ir.HalfType(), "bfloat16": I16, "bool": I8}
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def has_feature(name: str) -> bool:
+    """Whether Numba compiles for a processor with this instruction set."""
+    return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
 def lanes_of(element: Any) -> Any:
@@ -97,9 +109,10 @@ def exp(a: Vector) -> Vector:
     rounded = a * (1 / math.log(2)) + rounder  # n lands in the low bits
     n = rounded - rounder
     r = (a - n * 0.693359375) - n * -2.1219444005469058e-4  # ln 2 in two parts; the first product is exact
-    series = a.like(1 / math.factorial(degree))
-    for power in reversed(range(degree)):
-        series = series * r + 1 / math.factorial(power)
+    terms: list[Any] = [1 / math.factorial(power) for power in range(degree + 1)]
+    while len(terms) > 1:  # Estrin's scheme, whose chain of dependent steps is short
+        terms, r = [terms[i] + r * terms[i + 1] for i in range(0, len(terms) - 1, 2)] + terms[len(terms) & -2 :], r * r
+    series = terms[0]
     exponent = b.shl(b.bitcast(rounded.value, lanes_of(bits)), constant(bits, fraction))
     scaled = b.bitcast(b.add(b.bitcast(series.value, lanes_of(bits)), exponent), a.value.type)
     return where(a < lowest, 0, Vector(b, scaled))
@@ -120,6 +133,8 @@ def encode(a: Vector, element: Any) -> Any:
     b = a.builder
     if element != I16:
         return b.fptrunc(a.value, lanes_of(element))
+    if has_feature("avx512bf16"):
+        return b.bitcast(b.fptrunc(a.value, lanes_of(_BFloat())), lanes_of(I16))
     bits, sixteen = b.bitcast(a.value, lanes_of(I32)), constant(I32, 16)
     odd = b.and_(b.lshr(bits, sixteen), constant(I32, 1))
     rounded = b.add(b.add(bits, constant(I32, 0x7FFF)), odd)
