@@ -34,7 +34,7 @@ def present(**operands: Any) -> Operands:
 
 def reciprocal_std(var: Array, epsilon: Any, count: Array | None = None) -> Array:
     """1 / √(σ² + ε): 0 for an empty set, and NaN, not a plausible 0, where σ² overflowed."""
-    var = jnp.where(jnp.isinf(var), jnp.nan, var) + epsilon
+    var = jnp.where(var < jnp.inf, var, jnp.nan) + epsilon
     if count is None:
         return 1 / jnp.sqrt(var)  # the derivative of lax.rsqrt underflows at large scale
     return jnp.where(count > 0, 1 / jnp.sqrt(jnp.where(count > 0, var, 1)), 0)

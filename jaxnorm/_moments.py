@@ -60,7 +60,7 @@ def members(x: Array, axes: Axes, mask: Array | None) -> Array:
 
 
 def _square(x: Array) -> Array:
-    return (x * x.conj()).real
+    return (x * x.conj()).real if jnp.iscomplexobj(x) else x * x
 
 
 def _rounded(x: Array) -> Array:
@@ -69,13 +69,13 @@ def _rounded(x: Array) -> Array:
     XLA repeats cheap work in each loop that needs it, merging in some and not in others. A mean that
     is rounded in two ways no longer fits its remainder. `optimization_barrier` does not stop this on CPU.
     """
-    return jnp.where(jnp.isfinite(x), x, jnp.nan)
+    return jnp.where(abs(x) < jnp.inf, x, jnp.nan)
 
 
 def _split(origin: Array, shift: Array) -> tuple[Array, Array]:
     """`origin + shift` as its nearest float and the remainder."""
     mean = origin + _rounded(shift)
-    return lax.optimization_barrier((mean, lax.stop_gradient(shift - (mean - origin))))
+    return mean, shift - (mean - origin)
 
 
 def _sampled_median(x: Array, axes: Axes) -> Array:
@@ -98,35 +98,41 @@ def _can_sample(x: Array, axes: Axes) -> bool:
     return simple and math.prod(x.shape[i] for i in axes) >= (8192 if rows else 8 * _SAMPLES)
 
 
-def statistics(x: Array, axes: Axes, mask: Array | None = None, center: bool = True) -> Statistics:
-    """Mean and variance, summed around a pivot near the mean so that nothing cancels.
+def _average(x: Array, axes: Axes, mask: Array | None) -> Array:
+    return total(_member(x, mask), axes) / jnp.maximum(members(x, axes, mask), 1).astype(x.dtype)
 
-    A long set takes the pivot from a sample, at next to no cost. Any other takes two more passes over x.
+
+def _member(x: Array, mask: Array | None) -> Array:
+    return x if mask is None else jnp.where(mask, x, 0)
+
+
+def near_mean(x: Array, axes: Axes, mask: Array | None = None) -> Array:
+    """A pivot: a value so near each set's mean that sums around it do not cancel.
+
+    A long set takes it from a sample, at next to no cost. Any other takes two passes over x.
     """
-    x = widen(x)
-    count = members(x, axes, mask)
+    x = lax.stop_gradient(x)
+    if mask is None and _can_sample(x, axes):
+        return widen(_sampled_median(x, axes))
+    first = _rounded(_average(widen(x), axes, mask))
+    return first + _rounded(_average(widen(x) - first, axes, mask))
 
-    def member(value: Array) -> Array:
-        return value if mask is None else jnp.where(mask, value, 0)
 
-    def average(value: Array) -> Array:
-        return total(value, axes) / jnp.maximum(count, 1).astype(value.dtype)
+def around(pivot: Array, shift: Array, square: Array) -> Statistics:
+    """The statistics from the means of x − pivot and of its square."""
+    var = square - _square(shift)
+    return Statistics(*_split(pivot, shift), jnp.where(var < 0, 0, var))
 
-    if center:
-        if mask is None and _can_sample(x, axes):
-            pivot = _sampled_median(lax.stop_gradient(x), axes)
-        else:
-            pivot = _rounded(average(member(x)))
-            pivot += _rounded(average(member(x - pivot)))
-        pivot = lax.stop_gradient(pivot)
-        deviation = member(x - pivot)
-        shift = average(deviation)
-        mean, low = _split(pivot, shift)
-        var = average(_square(deviation)) - _square(shift)
-        var = jnp.where(var < 0, 0, var)
-    else:
-        mean, low, var = None, None, average(_square(member(x)))
-    return Statistics(mean, low, var, None if mask is None else jnp.zeros_like(var) + count)
+
+def statistics(x: Array, axes: Axes, mask: Array | None = None, center: bool = True) -> Statistics:
+    """Each set's mean and variance, or without `center` its mean square."""
+    pivot = near_mean(x, axes, mask) if center else None
+    deviation = _member(widen(x) if pivot is None else widen(x) - pivot, mask)
+    square = _average(_square(deviation), axes, mask)
+    out = Statistics(var=square) if pivot is None else around(pivot, _average(deviation, axes, mask), square)
+    if mask is not None:
+        out = out._replace(count=jnp.zeros_like(square) + members(x, axes, mask))
+    return lax.optimization_barrier(out)  # or XLA may join the subtractions of the mean and its remainder
 
 
 def pool(parts: Statistics, axis: int, where: Array | bool = True) -> Statistics:

@@ -16,6 +16,17 @@ def implementation(request):
         yield request.param
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """The GPU kernels cover fewer cases than the CPU's; a test of another one skips with their reason."""
+    try:
+        return (yield)
+    except NotImplementedError as refusal:
+        if item.funcargs.get("implementation") == "gpu" and str(refusal).startswith("The 'gpu' implementation cannot"):
+            pytest.skip(str(refusal))
+        raise
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():

@@ -35,8 +35,6 @@ def test_the_named_implementation_is_in_the_program(implementation, norm):
 
 @pytest.mark.parametrize("norm", FAMILIES, ids=str)
 def test_float64(implementation, x64, norm):
-    if implementation == "gpu":
-        pytest.skip("the GPU kernels have no float64")
     y, *_ = check_step(norm, norm.arrays((3, 41, 38), "float64"), 1e-10)
     assert y.dtype == "float64"
 

@@ -25,9 +25,7 @@ def test_activation(norm, activation):
         check_step(norm, (dy, x, gain * scale, bias), 1e-5 * gain**0.5, activation=activation)
 
 
-def test_activation_in_float64(x64, implementation):
-    if implementation == "gpu":
-        pytest.skip("the GPU kernels have no float64")
+def test_activation_in_float64(x64):
     check_step(FIVE[3], FIVE[3].arrays((3, 41, 38), "float64"), 1e-10, activation="gelu")
 
 

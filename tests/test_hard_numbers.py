@@ -71,9 +71,7 @@ def test_overflowing_variance_is_never_finite_and_wrong(norm):
 
 
 @pytest.mark.parametrize("norm", [TEN[0], TEN[2], TEN[7]], ids=str)
-def test_long_set(norm, implementation):
-    if implementation == "gpu" and norm != TEN[2]:
-        pytest.skip("the GPU kernels take no rows this long")
+def test_long_set(norm):
     check(norm, 3 + normal(2**24 + 2**20), 2e-6)
 
 
