@@ -24,6 +24,7 @@ SUITES = {
     "formula": "norms",
     "costs": "norms",
     "startup": "startup",
+    "scalers": "scalers",
 }
 # Without these, glibc maps every large result anew, and its page faults swamp the work.
 REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_ARENA_MAX": "1"}

@@ -3,7 +3,7 @@
 The Flax layers are in `jaxnorm.nnx` and `jaxnorm.linen`.
 """
 
-from jaxnorm import backward
+from jaxnorm import backward, scalers
 from jaxnorm._check import check_gradients
 from jaxnorm._kernels import Choice, explain, use_implementation
 from jaxnorm._moments import Moments
@@ -18,6 +18,7 @@ from jaxnorm._normalize import (
     normalize,
     rms_norm,
 )
+from jaxnorm._unit import unit_norm
 
 __all__ = [
     "Choice",
@@ -34,5 +35,7 @@ __all__ = [
     "moments",
     "normalize",
     "rms_norm",
+    "scalers",
+    "unit_norm",
     "use_implementation",
 ]

@@ -63,7 +63,7 @@ def _square(x: Array) -> Array:
     return (x * x.conj()).real if jnp.iscomplexobj(x) else x * x
 
 
-def _rounded(x: Array) -> Array:
+def rounded(x: Array) -> Array:
     """x, which XLA can no longer merge into a fused multiply-add.
 
     XLA repeats cheap work in each loop that needs it, merging in some and not in others. A mean that
@@ -74,7 +74,7 @@ def _rounded(x: Array) -> Array:
 
 def _split(origin: Array, shift: Array) -> tuple[Array, Array]:
     """`origin + shift` as its nearest float and the remainder."""
-    mean = origin + _rounded(shift)
+    mean = origin + rounded(shift)
     return mean, shift - (mean - origin)
 
 
@@ -99,7 +99,10 @@ def _can_sample(x: Array, axes: Axes) -> bool:
 
 
 def _average(x: Array, axes: Axes, mask: Array | None) -> Array:
-    return total(_member(x, mask), axes) / jnp.maximum(members(x, axes, mask), 1).astype(x.dtype)
+    """A mask of floats holds weights."""
+    count, x = members(x, axes, mask), _member(x, mask)
+    weighted = x if mask is None or mask.dtype == bool else x * mask
+    return total(weighted, axes) / jnp.where(count > 0, count, 1).astype(x.dtype)
 
 
 def _member(x: Array, mask: Array | None) -> Array:
@@ -114,8 +117,8 @@ def near_mean(x: Array, axes: Axes, mask: Array | None = None) -> Array:
     x = lax.stop_gradient(x)
     if mask is None and _can_sample(x, axes):
         return widen(_sampled_median(x, axes))
-    first = _rounded(_average(widen(x), axes, mask))
-    return first + _rounded(_average(widen(x) - first, axes, mask))
+    first = rounded(_average(widen(x), axes, mask))
+    return first + rounded(_average(widen(x) - first, axes, mask))
 
 
 def around(pivot: Array, shift: Array, square: Array) -> Statistics:

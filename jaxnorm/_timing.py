@@ -9,16 +9,16 @@ from typing import Any
 import jax
 
 
-def race(contenders: Mapping[str, Callable[[], Any]], seconds: float = 0.5) -> dict[str, float]:
+def race(contenders: Mapping[str, Callable[[], Any]], seconds: float = 0.5, rounds: int = 9) -> dict[str, float]:
     """Each contender's median time in seconds. They run in turn, so that drift hits all alike."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for run in contenders.values():
         jax.block_until_ready(run())
     # What ran just before decides what is in cache, so the order changes each round.
     shuffled = random.Random(0).sample
-    deadline, rounds = time.perf_counter() + seconds, 0
-    while rounds < 9 or time.perf_counter() < deadline:
-        rounds += 1
+    deadline = time.perf_counter() + seconds
+    while rounds > 0 or time.perf_counter() < deadline:
+        rounds -= 1
         for name in shuffled(list(contenders), len(contenders)):
             start = time.perf_counter()
             result = jax.block_until_ready(contenders[name]())

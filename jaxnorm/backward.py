@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnorm import _formula
+from jaxnorm import _formula, _unit
 from jaxnorm._axes import Axis, Checks, others
 from jaxnorm._core import Options, prepare
 from jaxnorm._formula import Operands, Spec
 from jaxnorm._inputs import Data, compiled
-from jaxnorm._moments import Moments
+from jaxnorm._moments import Moments, widen
 from jaxnorm._normalize import given_statistics
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "d_x",
     "d_x_hat",
     "normalize",
+    "unit_norm",
 ]
 
 
@@ -102,6 +103,15 @@ def batch_norm_inference(
     placed |= given_statistics(check, features, stats)
     spec, a = prepare(check, others(x.ndim, features), True, epsilon, options, x=x, **placed)
     return _gradients(check, spec, a, dy, scale, bias, options)
+
+
+@compiled
+def unit_norm(dy: Data, x: Data, *, axis: Axis = -1, ord: float = 2) -> Array:
+    """The gradient of `jaxnorm.unit_norm`: ∂ℓ/∂x = (dy − ∂‖x‖/∂x · Σ dy · y) / ‖x‖.
+
+    ∂‖x‖/∂x is y for L2, sign(x) for L1, and for the maximum the sign of the largest entries, shared among them.
+    """
+    return _unit.pull_back(widen(dy), widen(x), _unit.checked("backward.unit_norm", x, axis, ord), ord)
 
 
 def d_x_hat(dy: Array, scale: Array) -> Array:

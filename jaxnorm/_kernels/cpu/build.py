@@ -4,7 +4,6 @@ import functools
 import hashlib
 import platform
 import threading
-import types
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from jaxnorm._kernels.cpu import abi, backward, bridge, forward
 from jaxnorm._kernels.cpu.call import OPTIONS, Call
 from jaxnorm._kernels.cpu.plan import Variant
 from jaxnorm._kernels.cpu.vector import has_feature
+from jaxnorm._numba import cached
 
 TARGET = "jaxnorm_cpu"
 _lock = threading.Lock()
@@ -46,14 +46,7 @@ def _digest(key: object) -> int:
 
 
 def _compile(function: Any, signature: Any, key: object) -> Any:
-    # Numba names a cache file after the function, and watches only that function's own source file.
-    # A name for each version and variant avoids stale entries, and races between processes.
-    named = types.FunctionType(function.__code__, function.__globals__)
-    named.__qualname__ = f"{function.__name__}_{_digest(key):x}"
-    try:
-        return numba.cfunc(signature, cache=True, **OPTIONS)(named)
-    except (RuntimeError, OSError):  # no folder can be written
-        return numba.cfunc(signature, **OPTIONS)(named)
+    return cached(functools.partial(numba.cfunc, signature, **OPTIONS), function, f"{_digest(key):x}")
 
 
 @functools.cache

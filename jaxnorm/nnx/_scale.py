@@ -1,0 +1,43 @@
+"""A fitted scaler as a layer."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jaxnorm._inputs import Data
+from jaxnorm.scalers import Scaler
+from jaxnorm.scalers._storage import form_of, from_arrays, to_arrays
+
+
+class ScalerState(nnx.Variable):
+    """The variables of `Scale`. They are no `nnx.Param`, so an optimizer leaves them alone."""
+
+
+class Scale(nnx.Module):
+    """Applies a fitted scaler, which is saved with the model.
+
+    To restore a checkpoint, build the layer from `scaler.blank()`: should the checkpoint lack the scaler,
+    a call then raises, or under `jit` gives NaN.
+    """
+
+    def __init__(self, scaler: Scaler) -> None:
+        self.refit(scaler)
+
+    def refit(self, scaler: Scaler) -> None:
+        """Hold `scaler` from now on, in functions that are already jitted too."""
+        arrays: dict[str, Any] = {name: jnp.asarray(a) for name, a in to_arrays(scaler).items()}
+        if getattr(self, "form", None) == form_of(scaler):
+            for name, array in arrays.items():
+                self.state[name].set_value(array)
+        else:
+            self.form = form_of(scaler)
+            self.state = nnx.Dict({name: ScalerState(array) for name, array in arrays.items()})
+
+    @property
+    def scaler(self) -> Scaler:
+        return from_arrays(self.form, {name: variable[...] for name, variable in self.state.items()})
+
+    def __call__(self, x: Data) -> Array:
+        return self.scaler(x)

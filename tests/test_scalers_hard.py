@@ -1,0 +1,208 @@
+"""Scalers on inputs where the usual code goes wrong, and their errors."""
+
+import tracemalloc
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from jax.experimental.sparse import BCOO
+from scipy import sparse
+from sklearn import preprocessing
+
+import jaxnorm as jn
+from jaxnorm import scalers
+from tests.oracle import assert_close, normal
+from tests.test_scalers import both
+
+CENTRED = [scalers.zscore, scalers.minmax, scalers.meannorm, scalers.robust, scalers.whiten]
+centred = pytest.mark.parametrize("fit", CENTRED)
+Z = np.array([-1.2247449, 0, 1.2247449])
+
+
+def column(values, dtype="float32"):
+    return np.array(values, dtype)[:, None]
+
+
+@centred
+@both
+def test_constant_column(fit, wrap):
+    assert_close(wrap(fit)(column([0.1] * 255))(column([0.2])), column([0.1]))
+
+
+@centred
+def test_a_column_that_is_constant_but_for_rounding(fit):
+    assert abs(fit(column([0.1 + 0.2, 0.3] * 4, "float64"))([[0.3]])) < 1e-9
+
+
+@both
+@pytest.mark.parametrize(("unit", "dtype"), [(1e-7, "float32"), (1e-30, "float32"), (2e4, "float16"), (1e38, "float32")])
+@pytest.mark.parametrize("fit", [*CENTRED[:4], scalers.maxabs])
+def test_tiny_and_overflowing_ranges(fit, wrap, unit, dtype):
+    x = column([-3, -1, 0, 3], "float64")
+    scaled = (x * unit).astype(dtype)
+    y, back = wrap(lambda x: ((s := fit(x))(x), s.inverse(s(x))))(scaled)
+    assert y.dtype == dtype
+    assert_close((y, back), (fit(x)(x), scaled), 2e-3 if dtype == "float16" else 1e-5)
+
+
+STAMPS = [
+    1798848000000 + np.array([0, 500, 1000]),
+    1798848000 + np.array([0.0, 30, 60]),
+    np.uint64(2**63) + np.uint64([0, 500, 1000]),
+    [1798848000, 1798848030, 1798848060],
+    pd.Series(pd.date_range("2027-01-02", periods=3, freq="30s", tz="UTC")),
+]
+
+
+@pytest.mark.parametrize("x", STAMPS, ids=["milliseconds", "seconds", "beyond float64", "list", "dates"])
+def test_64_bit_host_data(x):
+    if np.asarray(x).dtype == "uint64" and np.finfo(np.longdouble).nmant < 63:
+        pytest.skip("NumPy has no float wider than float64 here")
+    for scaler in (scalers.zscore(x), scalers.zscore(x[:1]).update(x[1:]), jax.device_put(scalers.zscore(x))):
+        assert_close(scaler(x), Z)
+        assert_close(jax.jit(lambda s: s(x))(scaler), Z)
+    assert_close((scalers.minmax(x)(x), scalers.robust(x)(x)), (np.array([0, 0.5, 1]), np.array([-1, 0, 1])))
+
+
+def test_timestamps_come_back_and_pass_through_a_chain():
+    x = STAMPS[0]
+    scaler = scalers.zscore(x)
+    np.testing.assert_allclose(scaler.inverse(scaler(x)), x, atol=1e-3, rtol=0)
+    assert_close(scalers.chain(x, partial(scalers.clip, bounds=(0, None)), scalers.zscore)(x), Z)
+
+
+def test_a_scaler_that_jit_closes_over_keeps_its_precision():
+    x = column(1e6 + normal(100))
+    scaler = scalers.zscore(x)
+    assert_close(jax.jit(lambda x: scaler(x))(x), scaler(x))
+    assert_close(jax.jit(lambda x: scalers.zscore(x[:30]).update(x[30:])(x))(x), scaler(x))
+    seconds = jnp.array(STAMPS[3], "int32")
+    assert_close(scalers.zscore(seconds)(seconds), Z)
+
+
+@both
+def test_an_all_nan_chunk(wrap):
+    def stream(fit):
+        return wrap(lambda a, b: fit(a).update(b).update(a))(column([np.nan] * 2), column([1, 3])).statistics
+
+    found = stream(scalers.zscore) | stream(scalers.minmax)
+    assert {name: a.item() for name, a in found.items()} == {"count": 2, "mean": 2, "std": 1, "min": 1, "max": 3}
+    assert np.isnan(wrap(scalers.zscore)(column([np.nan]))([[1.0]]))
+
+
+@both
+def test_a_long_stream_keeps_moving(wrap):
+    scaler = scalers.zscore([0.0, 2.0])
+    for _ in range(31):
+        scaler = scaler.merge(scaler)
+    update = wrap(lambda s, x: s.update(x))
+    for _ in range(50):
+        scaler = update(scaler, np.float32([5]))
+    assert scaler.statistics["count"] == 2**32 + 50
+    np.testing.assert_allclose(scaler.statistics["mean"] - 1, 200 / 2**32, rtol=1e-4)
+    np.testing.assert_allclose(scaler.statistics["std"] ** 2 - 1, 750 / 2**32, rtol=1e-4)
+
+
+@both
+@pytest.mark.parametrize("method", ["zca", "pca", "cholesky"])
+def test_whitening_with_a_large_mean_or_a_dependent_column(wrap, method):
+    whitened = wrap(lambda x: scalers.whiten(x, method=method)(x))
+    x = normal(200, 3)
+    assert_close(np.cov(whitened(1e4 + x).T, bias=True), np.eye(3))
+    for offset in (0, 1e4):
+        two = x[:, :2] + np.float32(offset)
+        y = whitened(np.column_stack([two, two.sum(1)]))
+        np.testing.assert_allclose(np.linalg.eigvalsh(np.cov(y.T, bias=True)), [0, 1, 1], atol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["zca", "cholesky"])
+def test_whitening_gradient_at_equal_eigenvalues(x64, method):
+    x, (weights, direction) = np.array([[1.0, 0], [-1, 0], [0, 1], [0, -1]]), np.float64(normal(2, 4, 2))
+
+    def loss(x):
+        return jnp.vdot(scalers.whiten(x, method=method)(x), weights)
+
+    assert_close(np.vdot(jax.grad(loss)(x), direction), (loss(x + 1e-6 * direction) - loss(x - 1e-6 * direction)) / 2e-6, 1e-6)
+
+
+@pytest.mark.parametrize("order", [1, 2, np.inf])
+def test_unit_norm(order):
+    x = normal(5, 7)
+    for size in (1, 1e20, 1e-14, 1e38):
+        assert_close(jn.unit_norm(x * np.float32(size), ord=order), x / np.linalg.norm(x, order, -1, keepdims=True))
+    forward = partial(jn.unit_norm, axis=0, ord=order)
+    for backward in (partial(jn.backward.unit_norm, axis=0, ord=order), lambda dy, x: jax.vjp(forward, x)[1](dy)):
+        assert jn.check_gradients(forward, backward, x)["x"] < 1e-5
+    y, slope = jax.jvp(forward, (jnp.zeros(2, "float16"),), (jnp.ones(2, "float16"),))
+    assert (y.tolist(), y.dtype, np.isfinite(slope).all()) == ([0, 0], "float16", True)
+
+
+@pytest.mark.parametrize("make", [sparse.csr_matrix, sparse.csc_array, BCOO.fromdense])
+def test_sparse_maxabs(make):
+    dense = np.where(normal(30, 6, seed=1) > 0.5, normal(30, 6), 0) * np.float32([1, 2, 0, 4, 5, 6])
+    x = make(dense)
+    scaler = scalers.maxabs(make(dense[:9])).update(make(dense[9:]))
+    y = jax.jit(lambda x: scalers.maxabs(x)(x))(x) if isinstance(x, BCOO) else scaler(x)
+    assert (type(y), len(y.data)) == (type(x), len(x.data))
+    assert_close((y.todense(), scaler.inverse(y).todense()), (preprocessing.maxabs_scale(dense), dense))
+
+
+def test_memory_is_the_result_and_little_more():
+    x = normal(500_000, 16)
+    for fit in (*CENTRED, scalers.maxabs):
+        fit(x[:9])(x[:9])
+        tracemalloc.start()
+        fit(x)(x)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 1.5 * x.nbytes
+
+
+def test_a_traced_fit_on_bad_values_spoils_only_that_feature():
+    x = np.float32([[1, 1], [2, 2], [3, 3], [4, 4], [5, 5]])
+    for fit, bad in [(scalers.log, -1), *((fit, np.inf) for fit in (*CENTRED[:4], scalers.maxabs))]:
+        y = jax.jit(fit)(np.vstack([x, np.float32([1, bad])]))(x)
+        assert np.isnan(y).tolist() == [[False, True]] * 5
+
+
+TABLE = pd.DataFrame({"age": [30, 40], "pay": [1.0, 2.0]})
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: scalers.zscore(TABLE.assign(city=["Oslo", "Lima"])), "column 'city'.*not numeric"),
+        *((partial(fit, TABLE.assign(pay=[1, np.inf])), "column 'pay' holds infinity") for fit in (*CENTRED, scalers.maxabs)),
+        (lambda: scalers.zscore(TABLE).update([[1, -np.inf]]), "'pay' holds infinity"),
+        (lambda: scalers.zscore([1e300]), "beyond float32"),
+        (lambda: scalers.minmax(TABLE[:0]), "no rows"),
+        (lambda: scalers.zscore([]), "no rows"),
+        (lambda: scalers.zscore(TABLE)([[1, 2, 3]]), r"\(1, 3\).*2 features"),
+        (lambda: scalers.zscore(TABLE)([[1]]), "2 features"),
+        (lambda: scalers.zscore([1, 2])(TABLE), "single column"),
+        (lambda: scalers.zscore(TABLE)(TABLE[["pay", "age"]]), r"another order.*x\[\['age', 'pay'\]\]"),
+        (lambda: scalers.zscore(TABLE).update(TABLE.rename(columns={"pay": "tax"})), "other names"),
+        (lambda: scalers.zscore(TABLE).merge(scalers.zscore(TABLE[["pay", "age"]])), "another order"),
+        (lambda: scalers.zscore(TABLE).merge(scalers.minmax(TABLE)), "cannot merge"),
+        (lambda: scalers.minmax(TABLE).merge(scalers.minmax(TABLE, clip=True)), "different options"),
+        (lambda: scalers.log(TABLE - 1), "column 'pay' goes down to 0.*log1p"),
+        (lambda: scalers.log([1], form="log1p").update([-1]), "above -1"),
+        (lambda: scalers.zscore(TABLE, weights=[1, -1]), "negative"),
+        (lambda: scalers.zscore(TABLE, weights=[1, 1, 1]), "one weight a row"),
+        (lambda: scalers.minmax(TABLE, feature_range=(1, 0)), "smaller first"),
+        (lambda: scalers.robust(TABLE, quantile_range=(75, 25)), "rising"),
+        (lambda: scalers.clip(TABLE, bounds=(2, 1)), "low ≤ high"),
+        (lambda: scalers.whiten(np.ones((2, 20000))), "at most 16384"),
+        (lambda: scalers.zscore(sparse.eye(3).tocsr()), "only maxabs"),
+        (lambda: scalers.chain(TABLE, scalers.zscore, scalers.minmax).update(TABLE), "would change zscore"),
+        (lambda: scalers.from_sklearn(preprocessing.StandardScaler()), "not fitted"),
+        (lambda: scalers.from_sklearn(preprocessing.Normalizer()), "not supported"),
+        (lambda: scalers.load(__file__), "not a whole file"),
+    ],
+)
+def test_error(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
