@@ -54,7 +54,9 @@ CPU = [
     Case("group", (4, 32, 32, 320)),
     Case("group", (4, 32, 32, 320), activation="silu"),
     Case("instance", (4, 64, 64, 64)),
+    Case("local", (16, 27, 27, 96)),
     # Channels first
+    Case("local", (16, 96, 27, 27), first=True),
     Case("batch", (32, 64, 28, 28), first=True),
     Case("batch", (64, 512, 7, 7), first=True),
     Case("group", (4, 320, 32, 32), first=True),
@@ -99,6 +101,7 @@ ACCELERATOR = [
     Case("group", (8, 256, 256, 128), BF16),
     Case("group", (32, 64, 64, 320), BF16, activation="silu"),
     Case("instance", (16, 128, 128, 256), BF16),
+    Case("local", (256, 55, 55, 96)),
     # Odd sizes
     Case("layer", (50021, 1000), BF16),
     Case("layer", (400003, 64), "float16"),

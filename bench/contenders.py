@@ -3,6 +3,7 @@
 import flax.linen
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 import jaxnorm.linen
@@ -31,7 +32,17 @@ def as_flax_needs(case, call, x):
     return getattr(jax.nn, case.activation)(y) if case.activation else y
 
 
+def _reduce_window_form(x, axis):
+    """Local response norm as JAX users write it; Flax has none."""
+    window = [5 if i == axis % x.ndim else 1 for i in range(x.ndim)]
+    return x / (2 + 1e-4 * lax.reduce_window(x * x, 0.0, lax.add, window, [1] * x.ndim, "SAME")) ** 0.75
+
+
 def linen_forward(case, library, **more):
+    if case.norm == "local":
+        if library is flax.linen:
+            return lambda x, *_: _reduce_window_form(x, case.axis)
+        return lambda x, *_: jaxnorm.local_response_norm(x, feature_axis=case.axis)
     name, options = layer_options(case, library is jaxnorm.linen)
     layer = getattr(library, name)(**options, **more)
     running = {"mean": jnp.linspace(-1, 1, case.channels), "var": jnp.linspace(1, 2, case.channels)}
@@ -47,11 +58,16 @@ def linen_forward(case, library, **more):
     return forward
 
 
-def floor_forward(x, *_):
-    return x.ravel() + 1
+def flat(array):
+    """The same memory as one axis; on some shapes XLA's own loops are far from the floor."""
+    return jax.device_put(np.asarray(array).ravel(), may_alias=True)
 
 
-def floor_step(dy, x, *_):
+def floor_forward(x):
+    return x + 1
+
+
+def floor_step(dy, x):
     """The least traffic that a step can have: read x, write y; read x and dy, write dx."""
-    y, x = lax.optimization_barrier((x.ravel() + 1, x.ravel()))
-    return y, x + dy.ravel()
+    y, x = lax.optimization_barrier((x + 1, x))
+    return y, x + dy

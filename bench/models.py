@@ -5,14 +5,18 @@ import jax
 import jax.numpy as jnp
 
 import jaxnorm.linen
+import jaxnorm.nnx
 from bench.measure import compare, on_cpu, record
 
 
-def _norms(library, dtype):
-    """A layer factory. Only the import differs, so the activations stay outside the layers."""
+def _norms(library, fused, dtype):
+    """A factory of a layer with the activation after it, which is part of the layer only if `fused`."""
 
-    def norm(name, **options):
-        return (lambda x: x) if library is None else getattr(library, name)(dtype=dtype, **options)
+    def norm(name, activation=None, **options):
+        if fused:
+            return getattr(library, name)(dtype=dtype, activation=activation, **options)
+        layer = (lambda x: x) if library is None else getattr(library, name)(dtype=dtype, **options)
+        return layer if activation is None else lambda x: getattr(nn, activation)(layer(x))
 
     return norm
 
@@ -21,9 +25,10 @@ def resnet(x, norm, dtype, width):
     x = nn.Conv(width, (3, 3), dtype=dtype)(x)
     for stage in (1, 2):
         x = shortcut = nn.Conv(stage * width, (1, 1), stage, dtype=dtype)(x)
-        for last in (False, True):
-            x = norm("BatchNorm", use_running_average=False)(nn.Conv(stage * width, (3, 3), use_bias=False, dtype=dtype)(x))
-            x = nn.relu(x + shortcut if last else x)
+        for activation in ("relu", None):
+            x = nn.Conv(stage * width, (3, 3), use_bias=False, dtype=dtype)(x)
+            x = norm("BatchNorm", activation, use_running_average=False)(x)
+        x = nn.relu(x + shortcut)
     return x.mean((1, 2))
 
 
@@ -37,15 +42,15 @@ def transformer(x, norm, dtype, width):
 def unet_block(x, norm, dtype, width):
     h = x
     for _ in range(2):
-        h = nn.Conv(width, (3, 3), dtype=dtype)(nn.silu(norm("GroupNorm")(h)))
+        h = nn.Conv(width, (3, 3), dtype=dtype)(norm("GroupNorm", "silu")(h))
     return x + h
 
 
-def _training_step(body, library, dtype, width, x):
+def _training_step(body, library, fused, dtype, width, x):
     class Model(nn.Module):
         @nn.compact
         def __call__(self, x):
-            return nn.Dense(10)(body(x, _norms(library, dtype), dtype, width))
+            return nn.Dense(10)(body(x, _norms(library, fused, dtype), dtype, width))
 
     variables = jax.jit(Model().init)(jax.random.key(0), x)
 
@@ -61,7 +66,7 @@ def _training_step(body, library, dtype, width, x):
 
 
 def models(wanted):
-    """One step of gradient descent."""
+    """One step of gradient descent. "jaxnorm" changes only the import; "fused" also passes `activation`."""
     small = [(resnet, (32, 32, 32, 3), 16), (transformer, (8, 128, 128), 128), (unet_block, (4, 32, 32, 64), 64)]
     large = [(resnet, (256, 56, 56, 3), 64), (transformer, (16, 1024, 1024), 1024), (unet_block, (32, 64, 64, 320), 320)]
     dtype = "float32" if on_cpu() else "bfloat16"
@@ -69,7 +74,19 @@ def models(wanted):
         case = f"{body.__name__} {'×'.join(map(str, shape))}"
         if wanted(case):
             x, steps, states = jax.random.normal(jax.random.key(0), shape, dtype), {}, {}
-            for name, library in (("jaxnorm", jaxnorm.linen), ("flax", nn), ("no norm", None)):
-                step, states[name] = _training_step(body, library, dtype, width, x)
+            for name, library in (("jaxnorm", jaxnorm.linen), ("fused", jaxnorm.linen), ("flax", nn), ("no norm", None)):
+                step, states[name] = _training_step(body, library, name == "fused", dtype, width, x)
                 steps[name] = lambda states, x, step=step, name=name: step(states[name], x)
             yield record(case, "step", compare(steps, states, x, seconds=4))
+
+
+def folding(wanted):
+    """Inference with the pretrained ResNet-18, which this downloads, after and before `fold`."""
+    from bench.resnet18 import ResNet18, download
+
+    for batch in (1, 16):
+        if wanted(case := f"resnet18 {batch}×224×224×3"):
+            model, x = ResNet18(download()), jax.random.normal(jax.random.key(0), (batch, 224, 224, 3))
+            model.eval()
+            calls = dict.fromkeys(("jaxnorm", "unfolded"), lambda model, x: model(x))
+            yield record(case, "inference", compare(calls, model, x, seconds=4, jaxnorm=(jaxnorm.nnx.fold(model, x), x)))

@@ -16,7 +16,7 @@ import jaxnorm.linen
 import jaxnorm.nnx
 from bench import cases
 from bench.cases import Case
-from bench.contenders import arrays, floor_forward, floor_step, layer_options, linen_forward
+from bench.contenders import arrays, flat, floor_forward, floor_step, layer_options, linen_forward
 from bench.measure import compare, on_cpu, record
 from jaxnorm._timing import race, training_step
 
@@ -51,12 +51,16 @@ def norms(wanted):
     for case in filter(wanted, cases.CPU if on_cpu() else cases.ACCELERATOR):
         dy, *args = arrays(case)
         forwards = _forwards(case)
-        if jax.default_backend() == "gpu" and case.norm != "batch":
+        if jax.default_backend() == "gpu" and case.norm not in ("batch", "local"):
             forwards["kernel"] = _with("gpu", forwards["jaxnorm"])
-        forward = compare(forwards | {"floor": floor_forward}, *args)
-        yield record(case, "forward", forward, input_bytes=case.bytes, traffic=2 * case.bytes)
-        step = compare(_steps(forwards) | {"floor": floor_step}, dy, *args)
-        yield record(case, "step", step, input_bytes=case.bytes, traffic=5 * case.bytes)
+        for what, functions, floor, inputs, passes in (
+            ("forward", forwards, floor_forward, args, 2),
+            ("step", _steps(forwards), floor_step, (dy, *args), 5),
+        ):
+            times = compare(functions | {"floor": floor}, *inputs, floor=[flat(a) for a in inputs[:-2]])
+            if on_cpu():  # as PyTorch is timed: with no other contender in between to empty the caches
+                times |= compare({"alone": functions["jaxnorm"]}, *inputs, seconds=0.3)
+            yield record(case, what, times, input_bytes=case.bytes, traffic=passes * case.bytes)
 
 
 def formula(wanted):
@@ -141,6 +145,15 @@ def sharded(wanted):
                 forwards["flax"] = jax.sharding.auto_axes(forwards["flax"], out_sharding=P("data"))
             with jax.set_mesh(mesh):
                 yield record(case, f"{mode} step", compare(_steps(forwards), *args))
+
+
+def whitening(wanted):
+    """The step of decorrelated batch norm, beside batch norm's."""
+    for case in filter(wanted, [Case("batch", (32, 28, 28, 64)), Case("batch", (256, 512))]):
+        for size, method in ((16, "zca"), (64, "zca"), (64, "newton")):
+            options = {"num_groups": case.channels // size, "method": method}
+            forwards = {"jaxnorm": lambda *a, o=options: jn.decorrelated_batch_norm(*a, **o)[0], "batch norm": _function(case)}
+            yield record(case, f"{method} step, groups of {size}", compare(_steps(forwards), *arrays(case)))
 
 
 def costs(wanted):

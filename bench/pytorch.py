@@ -23,6 +23,8 @@ def _forward(case):
             y = F.group_norm(x, case.groups, scale, bias)
         elif case.norm == "instance":
             y = F.instance_norm(x, weight=scale, bias=bias)
+        elif case.norm == "local":
+            y = F.local_response_norm(x, 5, alpha=5e-4, k=2.0)
         elif case.norm == "rms":
             y = F.rms_norm(x, scale.shape, scale)
         else:

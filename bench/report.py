@@ -1,5 +1,6 @@
 """Tables and a plot from the recorded rows."""
 
+import re
 import statistics
 
 
@@ -14,10 +15,11 @@ def _format(value, unit):
 def ratios(row):
     """How many times faster jaxnorm is than each peer; PyTorch counts in its better form."""
     values = dict(row["values"])
-    if "torch" in values:
-        values["PyTorch"] = min(values.pop("torch"), values.pop("torch.compile"))
-    ours = values.pop("jaxnorm", None)
-    return {name: value / ours for name, value in values.items()} if ours else {}
+    if "jaxnorm" not in values:
+        return {}
+    ours, torch = values.pop("jaxnorm"), [values.pop(name) for name in ("torch", "torch.compile") if name in values]
+    alone = values.pop("alone", ours)
+    return {name: value / ours for name, value in values.items()} | ({"PyTorch": min(torch) / alone} if torch else {})
 
 
 def line(row):
@@ -43,8 +45,8 @@ def _table(rows):
 
 
 def _summary(rows):
-    """Over the training cases of 1 MB or more."""
-    large = [row for row in rows if row.get("input_bytes", 0) >= 1e6 and "inference" not in row["case"]]
+    """Over the five norms in training, on inputs of 1 MB or more."""
+    large = [row for row in rows if row.get("input_bytes", 0) >= 1e6 and not re.search("inference|local", row["case"])]
     body = []
     for what in ("forward", "step"):
         found = [ratios(row) for row in large if row["what"] == what]
@@ -57,6 +59,7 @@ def _summary(rows):
 def markdown(results):
     parts = ["# Benchmark results", "; ".join(f"{key} {value}" for key, value in results["machine"].items()) + "."]
     parts.append("A ratio above 1 means that jaxnorm is ahead. The floor's ratio is the share of it that is reached.")
+    parts[-1] += ' On a CPU, the ratio to PyTorch uses "alone", which is jaxnorm timed as PyTorch is.'
     for suite, rows in results["suites"].items():
         parts += [f"## {suite}", *([_summary(rows)] if suite == "norms" else []), _table(rows)]
     return "\n\n".join(parts) + "\n"

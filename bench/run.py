@@ -22,6 +22,8 @@ SUITES = {
     "transformed": "norms",
     "sharded": "norms",
     "formula": "norms",
+    "whitening": "norms",
+    "folding": "models",
     "costs": "norms",
     "startup": "startup",
     "scalers": "scalers",
@@ -57,7 +59,7 @@ def in_new_process(function, *args):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=[s for s in SUITES if s != "folding"])
     parser.add_argument("--cases", default="", metavar="REGEX", help="only cases whose name matches")
     parser.add_argument("--out", type=Path, default=Path("bench/out"))
     parser.add_argument("--default-malloc", action="store_true", help="leave the allocator as it is")

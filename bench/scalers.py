@@ -41,6 +41,6 @@ def scalers(wanted):
         for name, (ours, theirs) in PAIRS.items():
             if wanted(cases[name]):
                 runs = {"jaxnorm": partial(ours, x), "scikit-learn": lambda x=x, theirs=theirs: theirs().fit_transform(x)}
-                yield record(cases[name], "fit and transform", race(runs, rounds=3))
+                yield record(cases[name], "fit and transform", race(runs, rounds=5))
                 if shape[0] == 200_000 and name != "unit_norm":  # which allocates in XLA, unseen by tracemalloc
                     yield record(cases[name], "peak memory", {k: _peak_bytes(run) / x.nbytes for k, run in runs.items()}, "× input")

@@ -5,7 +5,9 @@ The Flax layers are in `jaxnorm.nnx` and `jaxnorm.linen`.
 
 from jaxnorm import backward, scalers
 from jaxnorm._check import check_gradients
+from jaxnorm._decorrelate import Whitening, decorrelated_batch_norm
 from jaxnorm._kernels import Choice, explain, use_implementation
+from jaxnorm._local import local_response_norm
 from jaxnorm._moments import Moments
 from jaxnorm._normalize import (
     add_layer_norm,
@@ -19,6 +21,7 @@ from jaxnorm._normalize import (
     rms_norm,
 )
 from jaxnorm._unit import unit_norm
+from jaxnorm._weights import weight_norm, weight_standardization
 
 __all__ = [
     "Choice",
@@ -38,4 +41,9 @@ __all__ = [
     "scalers",
     "unit_norm",
     "use_implementation",
+    "weight_norm",
+    "weight_standardization",
+    "Whitening",
+    "decorrelated_batch_norm",
+    "local_response_norm",
 ]

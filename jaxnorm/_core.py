@@ -9,12 +9,13 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxnorm import _formula, _kernels, _primitives, _sharding
+from jaxnorm import _formula, _kernels, _sharding
 from jaxnorm._axes import Axes, Checks
 from jaxnorm._elements import ACTIVATIONS
 from jaxnorm._formula import Operands, Spec, present
 from jaxnorm._inputs import Data, check_numeric
 from jaxnorm._moments import Statistics, across_devices, pool, wide_dtype
+from jaxnorm._primitives import norm
 
 
 class Options(TypedDict, total=False):
@@ -61,7 +62,7 @@ def prepare(
 
 def _forward(spec: Spec, a: Operands) -> Operands:
     plain = spec.implementation == "plain" or jnp.iscomplexobj(a["x"])
-    return (_formula.forward if plain else _primitives.forward)(spec, a)
+    return (_formula.forward if plain else norm.forward)(spec, a)
 
 
 def run(spec: Spec, a: Operands, options: Options) -> Operands:
@@ -69,7 +70,7 @@ def run(spec: Spec, a: Operands, options: Options) -> Operands:
     name, groups = options.get("axis_name"), options.get("axis_index_groups")
     if name is None or spec.given:
         return _forward(spec, a)
-    return _primitives.in_two_passes(_forward, spec, a, lambda local: across_devices(local, name, groups))
+    return norm.in_two_passes(_forward, spec, a, lambda local: across_devices(local, name, groups))
 
 
 def run_grouped(spec: Spec, a: Operands, options: Options, axis: int, groups: int) -> Array:
@@ -100,4 +101,4 @@ def _run_by_channel(spec: Spec, a: Operands, options: Options, axis: int, groups
             pooled = across_devices(pooled, options["axis_name"], options.get("axis_index_groups"))
         return jax.tree.map(lambda field: jnp.where(owner, field, 0).sum(0), pooled)
 
-    return _primitives.in_two_passes(_forward, spec, a, merge)["y"]
+    return norm.in_two_passes(_forward, spec, a, merge)["y"]

@@ -14,7 +14,7 @@ R = TypeVar("R")
 # Arrays of any library, nested lists and pandas tables.
 Data = Any
 
-_ARRAY_KEYWORDS = frozenset({"x", "dy", "residual", "scale", "bias", "mask"})
+_ARRAY_KEYWORDS = frozenset({"x", "kernel", "dy", "residual", "scale", "bias", "mask"})
 
 
 def host_array(value: Data, name: str) -> np.ndarray:
@@ -30,11 +30,12 @@ def host_array(value: Data, name: str) -> np.ndarray:
         except (TypeError, ValueError):
             pass
     check_numeric(array.dtype, name)
-    return np.where(value.mask, np.nan, array) if np.ma.is_masked(value) else array
+    return np.where(value.mask, np.nan, array) if isinstance(value, np.ma.MaskedArray) else array
 
 
 def check_numeric(dtype: Any, name: str) -> None:
-    if dtype.name.startswith("timedelta") or not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
+    kind = getattr(dtype, "kind", "V")  # which bfloat16 has too
+    if kind not in "fiubc" and not (kind == "V" and jnp.issubdtype(dtype, jnp.number)):
         raise TypeError(
             f"{name} has dtype {dtype}, which is not numeric. "
             "Convert it to numbers first, for example with .astype('float32')."

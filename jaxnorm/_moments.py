@@ -15,6 +15,7 @@ from jaxnorm._axes import Axes, collapsed, others
 from jaxnorm._inputs import as_array
 
 _SAMPLES = 27
+Groups = Sequence[Sequence[int]] | None
 
 
 class Statistics(NamedTuple):
@@ -159,29 +160,44 @@ def pool(parts: Statistics, axis: int, where: Array | bool = True) -> Statistics
     return Statistics(*_split(origin, shift), average(parts.var + _square(spread)), union)
 
 
-def across_devices(
-    local: Statistics, axis_name: Hashable, groups: Sequence[Sequence[int]] | None = None
-) -> Statistics:
-    """Merge each device's statistics by count, with one collective.
+def _from_each_device(local: Array, axis_name: Hashable, groups: Groups) -> tuple[Array, Array | bool]:
+    """Every device's value, stacked, and which of them are in this device's group.
 
-    Every device fills its own slot of a table of zeros, so the sum over devices is exact.
+    Each fills its own slot of a table of zeros, so one sum over devices collects them exactly.
     """
     size, me = lax.axis_size(axis_name), lax.axis_index(axis_name)
-    slots = np.arange(size).reshape(size, *(1,) * local.var.ndim)
+    slots = np.arange(size).reshape(size, *(1,) * local.ndim)
+    table = lax.psum(jnp.where(slots == me, local[None], 0), axis_name)
+    if groups is None:
+        return table, True
+    if sorted(i for group in groups for i in group) != list(range(size)):
+        raise ValueError(
+            f"axis_index_groups={groups} must name each index from 0 to {size - 1} of axis {axis_name!r} exactly once."
+        )
+    group_of = {i: number for number, group in enumerate(groups) for i in group}
+    label = jnp.array([group_of[i] for i in range(size)])
+    return table, label.reshape(slots.shape) == label[me]
+
+
+def across_devices(local: Statistics, axis_name: Hashable, groups: Groups = None) -> Statistics:
+    """Merge each device's statistics by count, with one collective."""
     fields, tree = jax.tree.flatten(local)
-    own = jnp.stack(jnp.broadcast_arrays(*fields))[:, None]
-    table = tree.unflatten(list(lax.psum(jnp.where(slots[None] == me, own, 0), axis_name)))
-    peers: Array | bool = True
-    if groups is not None:
-        if sorted(i for group in groups for i in group) != list(range(size)):
-            raise ValueError(
-                f"axis_index_groups={groups} must name each index from 0 to {size - 1} "
-                f"of axis {axis_name!r} exactly once."
-            )
-        group_of = {i: number for number, group in enumerate(groups) for i in group}
-        label = jnp.array([group_of[i] for i in range(size)])
-        peers = label.reshape(slots.shape) == label[me]
-    return jax.tree.map(lambda field: field[0], pool(table, 0, peers))
+    table, peers = _from_each_device(jnp.stack(jnp.broadcast_arrays(*fields)), axis_name, groups)
+    parts = tree.unflatten(jnp.split(table, len(fields), 1))
+    return jax.tree.map(lambda field: field[0, 0], pool(parts, 0, peers))
+
+
+def sum_over_devices(local: Array, axis_name: Hashable, groups: Groups) -> Array:
+    """`lax.psum`, whose own index groups work neither under `vmap` nor in a checked `shard_map`."""
+    if groups is None:
+        return lax.psum(local, axis_name)
+    table, peers = _from_each_device(local, axis_name, groups)
+    return jnp.where(peers, table, 0).sum(0)
+
+
+def running_average(old: Array, new: Array, momentum: float, usable: Array) -> Array:
+    old = widen(old)
+    return jnp.where(usable, momentum * old + (1 - momentum) * lax.stop_gradient(new), old)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -231,13 +247,10 @@ class Moments:
 
         A set that is empty or not finite in `batch` keeps its old values.
         """
-        batch = lax.stop_gradient(batch)
-        usable = jnp.isfinite(batch.mean) & jnp.isfinite(batch.var)
-        if batch.count is not None:
-            usable &= batch.count > 0
+        usable = batch.usable
+        return Moments(running_average(self.mean, batch.mean, momentum, usable), running_average(self.var, batch.var, momentum, usable))
 
-        def blend(old: Array, new: Array) -> Array:
-            old = widen(old)
-            return jnp.where(usable, momentum * old + (1 - momentum) * new, old)
-
-        return Moments(blend(self.mean, batch.mean), blend(self.var, batch.var))
+    @property
+    def usable(self) -> Array:
+        """Which sets are finite and not empty."""
+        return jnp.isfinite(self.mean) & jnp.isfinite(self.var) & (True if self.count is None else self.count > 0)

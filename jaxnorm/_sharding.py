@@ -72,3 +72,12 @@ def may_cut_groups(x: Any, axis: int, groups: int) -> bool:
         return True
     sizes = [mesh.shape[name] for name in mesh.auto_axes]
     return any(x.shape[axis] % n == 0 and groups % n and n % groups for n in (*sizes, math.prod(sizes)))
+
+
+def whole_on(x: Any, axis: int) -> Any:
+    """x, with `axis` gathered if it is explicitly sharded."""
+    sharding = jax.typeof(x).sharding
+    if sharding.spec[axis] is None:
+        return x
+    spec = PartitionSpec(*(None if i == axis else names for i, names in enumerate(sharding.spec)))
+    return jax.sharding.reshard(x, sharding.update(spec=spec))

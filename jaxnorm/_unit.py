@@ -10,7 +10,7 @@ from jaxnorm._axes import Axes, Axis, Checks
 from jaxnorm._core import floating
 from jaxnorm._inputs import Data, compiled
 from jaxnorm._kernels import selected
-from jaxnorm._moments import widen
+from jaxnorm._moments import rounded, widen
 
 
 def _direction_and_length(x: Array, axes: Axes, order: float) -> tuple[Array, Array, Array]:
@@ -18,7 +18,7 @@ def _direction_and_length(x: Array, axes: Axes, order: float) -> tuple[Array, Ar
     peak = lax.stop_gradient(jnp.max(abs(x), axes, keepdims=True, initial=0))
     empty = peak == 0
     peak = jnp.where(empty, 1, jnp.minimum(peak, 2.0**120 if x.itemsize == 4 else 2.0**1000))  # 1 / peak must not underflow
-    x = x / peak
+    x = rounded(x / peak)  # or XLA would divide once, by a product that overflows
     size = abs(x) if order != 2 else (x * x.conj()).real
     size = jnp.max(size, axes, keepdims=True, initial=0) if order == jnp.inf else size.sum(axes, keepdims=True)
     length = jnp.where(empty, 1, size) ** (0.5 if order == 2 else 1)

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnorm import _formula, _unit
+from jaxnorm import _formula, _spectral, _unit, _window
 from jaxnorm._axes import Axis, Checks, others
-from jaxnorm._core import Options, prepare
+from jaxnorm._core import Options, floating, prepare
 from jaxnorm._formula import Operands, Spec
 from jaxnorm._inputs import Data, compiled
+from jaxnorm._local import window_of
 from jaxnorm._moments import Moments, widen
 from jaxnorm._normalize import given_statistics
 
@@ -27,6 +28,8 @@ __all__ = [
     "d_var",
     "d_x",
     "d_x_hat",
+    "inverse_root",
+    "local_response_norm",
     "normalize",
     "unit_norm",
 ]
@@ -112,6 +115,35 @@ def unit_norm(dy: Data, x: Data, *, axis: Axis = -1, ord: float = 2) -> Array:
     ∂‖x‖/∂x is y for L2, sign(x) for L1, and for the maximum the sign of the largest entries, shared among them.
     """
     return _unit.pull_back(widen(dy), widen(x), _unit.checked("backward.unit_norm", x, axis, ord), ord)
+
+
+@compiled
+def local_response_norm(
+    dy: Data,
+    x: Data,
+    *,
+    size: int | tuple[int, int] = 5,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    k: float = 2.0,
+    feature_axis: int = -1,
+) -> Array:
+    """The gradient of `jaxnorm.local_response_norm`. With s = k + α Σ x²:
+
+        ∂ℓ/∂x_i = dy_i · s_i^−β − 2 α β · x_i · Σ_j dy_j · x_j · s_j^(−β−1)
+
+    where j runs over the channels whose windows hold i.
+    """
+    window = window_of(Checks.of("backward.local_response_norm", x), floating(x), size, alpha, beta, k, feature_axis)
+    return _window.backward(window, {"x": floating(x), "d_y": dy})["d_x"]
+
+
+def inverse_root(d_matrix: Array, covariance: Array) -> Array:
+    """∂ℓ/∂Σ from ∂ℓ/∂W, for ZCA's whitening matrix W = Σ^(−1/2). It is finite at equal eigenvalues.
+
+    With Σ = U Λ Uᵀ and s = √λ, it is U (K ∘ Uᵀ · ∂ℓ/∂W · U) Uᵀ, where K_ij = −1 / (s_i s_j (s_i + s_j)).
+    """
+    return _spectral.inverse_root_derivative(jnp.asarray(d_matrix), jnp.asarray(covariance))
 
 
 def d_x_hat(dy: Array, scale: Array) -> Array:

@@ -31,3 +31,7 @@ def pytest_runtest_call(item):
 def x64():
     with jax.enable_x64():
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--pretrained", action="store_true", help="also run the tests that download a model")

@@ -9,8 +9,9 @@ import pytest
 
 import jaxnorm as jn
 from bench.cases import ACCELERATOR
-from jaxnorm import _core, _kernels, _primitives
+from jaxnorm import _core, _kernels
 from jaxnorm._kernels import gpu
+from jaxnorm._primitives import norm as primitives
 from tests.oracle import EPSILON, FIVE, Norm, assert_close, normal, plain, step, true_step
 
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="the GPU kernels need JAX 0.12.1")
@@ -26,7 +27,7 @@ def abstract(shape, dtype):
 
 
 @needs_mosaic
-@pytest.mark.parametrize("case", [case for case in ACCELERATOR if case.norm != "batch"], ids=str)
+@pytest.mark.parametrize("case", [case for case in ACCELERATOR if case.norm not in ("batch", "local")], ids=str)
 def test_kernels_lower_for_cuda(case):
     forward = partial(Norm(case.norm, groups=case.groups), activation=case.activation)
     with jn.use_implementation("gpu"):
@@ -49,6 +50,20 @@ def test_auto_takes_the_xla_path_on_accelerators(norm, platform):
     assert "custom_call" not in lowered(partial(step, norm), *abstract((8, 256, 128), "bfloat16"), platform=platform)
 
 
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_every_other_function_lowers(platform):
+    def everything(x):
+        stats = jn.moments(x, axis=0).merge(jn.moments(x, axis=0, mask=x > 0))
+        fits = [getattr(jn.scalers, name) for name in ("zscore", "minmax", "meannorm", "maxabs", "robust", "log", "clip", "whiten")]
+        results = [fit(x)(x) for fit in fits] + [jn.normalize(x, axis=(0, 1)), jn.batch_norm(x, stats=stats)]
+        results += [f(x) for f in (jn.unit_norm, jn.local_response_norm, jn.weight_norm, jn.weight_standardization)]
+        results += [jn.add_layer_norm(x, x), jn.add_rms_norm(x, x), jn.backward.normalize(x, x, axis=0)]
+        results += [jn.decorrelated_batch_norm(x, method=method) for method in ("zca", "newton")]
+        return sum(leaf.sum() for leaf in jax.tree.leaves(results))
+
+    assert "jaxnorm_cpu" not in lowered(jax.grad(everything), jnp.ones((300, 8)), platform=platform)
+
+
 def test_a_refusal_gives_its_reason():
     with jn.use_implementation("gpu"), pytest.raises(NotImplementedError, match=r"channels last|need JAX"):
         lowered(Norm("group", first=True), jnp.ones((2, 8, 64)), jnp.ones(8))
@@ -69,10 +84,10 @@ def interpret(monkeypatch):
             function(*args)
         ((spec, a),) = calls
         with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
-            out = kernel(_primitives.forward, spec, a)
+            out = kernel(primitives.forward, spec, a)
             kept = {name: value for name, value in (a | out).items() if name not in ("y", "total", "residual")}
             kept |= {name: value.reshape(a["x"].shape) for name, value in cotangents.items()}
-            return out | kernel(_primitives.backward, spec, kept | {"x": out.get("total", a["x"])})
+            return out | kernel(primitives.backward, spec, kept | {"x": out.get("total", a["x"])})
 
     return run
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 from jax.interpreters import mlir
 
-from jaxnorm import _formula, _sharding
+from jaxnorm import _sharding
 from jaxnorm._formula import Operands, Spec
 
 Implementation = Literal["auto", "xla", "cpu", "gpu"]
@@ -101,7 +101,7 @@ class Site(NamedTuple):
 
 
 def _kernel(operation: str, spec: Spec, types: Operands, results: Operands, site: Site) -> tuple[Any, str]:
-    """The kernel for a pass, with its name and description. Raises NotImplementedError with the reason."""
+    """The kernel for a pass, and its description. Raises NotImplementedError with the reason."""
     name = _KERNELS.get(site.platform)
     if name is None or spec.implementation not in ("auto", name):
         raise NotImplementedError(f"the call is compiled for {site.platform}")
@@ -110,10 +110,9 @@ def _kernel(operation: str, spec: Spec, types: Operands, results: Operands, site
     return importlib.import_module(f"jaxnorm._kernels.{name}").kernel(operation, spec, types, results)
 
 
-def choose(operation: str, spec: Spec, types: Operands, results: Operands, site: Site) -> Callable[[Spec, Operands], Operands]:
-    """The function that the "forward" or "backward" pass is lowered from."""
-    name, reason = "xla", "asked for by name"
-    run: Any = getattr(_formula, operation)
+def choose(operation: str, formula: Any, spec: Any, types: Operands, results: Operands, site: Site) -> Callable[[Spec, Operands], Operands]:
+    """The function that a pass is lowered from."""
+    run, name, reason = formula, "xla", "asked for by name"
     if spec.implementation != "xla":
         try:
             run, reason = _kernel(operation, spec, types, results, site)

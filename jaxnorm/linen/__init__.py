@@ -1,6 +1,8 @@
-"""Drop-in replacements for the normalization layers of `flax.linen`."""
+"""Drop-in replacements for the normalization layers of `flax.linen`, and tools for their variables."""
 
-from jaxnorm.linen._norms import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from jaxnorm._layers.porting import fold
+from jaxnorm.linen._batch import BatchNorm, DecorrelatedBatchNorm, recalibrate
+from jaxnorm.linen._norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from jaxnorm.linen._scale import Scale
 
-__all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm", "Scale"]
+__all__ = ["BatchNorm", "DecorrelatedBatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm", "Scale", "fold", "recalibrate"]

@@ -1,23 +1,21 @@
-"""The five norms as subclasses of Flax's, whose fields they keep. These only fetch and store variables."""
+"""The norms without state, as subclasses of Flax's, whose fields they keep. These only fetch and store variables."""
 
 from typing import Any
 
-import jax.numpy as jnp
 from flax import linen
 from jax import Array
 
-from jaxnorm import _layers
 from jaxnorm._axes import Axis, Checks
 from jaxnorm._inputs import Data, as_array
-from jaxnorm._moments import Moments
+from jaxnorm._layers import stateless
 
 
-def _feature_shape(layer: Any, x: Data, axes: Axis) -> list[int]:
+def feature_shape(layer: Any, x: Data, axes: Axis) -> list[int]:
     check = Checks.of(type(layer).__name__, as_array(x, f"{type(layer).__name__}: x"))
     return [check.shape[i] for i in check.axes(axes, "the feature axis")]
 
 
-def _parameters(layer: Any, shape: list[int]) -> tuple[Any, Any]:
+def parameters(layer: Any, shape: list[int]) -> tuple[Any, Any]:
     """γ, then β: Flax's order, so that one key gives the same initial values."""
     init = layer.scale_init
     if getattr(layer, "zero_centered", False) and init is linen.initializers.ones:
@@ -40,8 +38,8 @@ class LayerNorm(linen.LayerNorm, kw_only=True):
 
     @linen.compact
     def __call__(self, x: Data, *, mask: Data = None) -> Array:
-        scale, bias = _parameters(self, _feature_shape(self, x, self.feature_axes))
-        return _layers.layer_norm(self, x, scale, bias, mask, True, self.is_initializing())
+        scale, bias = parameters(self, feature_shape(self, x, self.feature_axes))
+        return stateless.layer_norm(self, x, scale, bias, mask, True, self.is_initializing())
 
 
 class RMSNorm(linen.RMSNorm, kw_only=True):
@@ -52,8 +50,8 @@ class RMSNorm(linen.RMSNorm, kw_only=True):
 
     @linen.compact
     def __call__(self, x: Data, *, mask: Data = None) -> Array:
-        scale, _ = _parameters(self, _feature_shape(self, x, self.feature_axes))
-        return _layers.layer_norm(self, x, scale, None, mask, False, self.is_initializing())
+        scale, _ = parameters(self, feature_shape(self, x, self.feature_axes))
+        return stateless.layer_norm(self, x, scale, None, mask, False, self.is_initializing())
 
 
 class InstanceNorm(linen.InstanceNorm, kw_only=True):
@@ -63,8 +61,8 @@ class InstanceNorm(linen.InstanceNorm, kw_only=True):
 
     @linen.compact
     def __call__(self, x: Data, *, mask: Data = None) -> Array:
-        scale, bias = _parameters(self, _feature_shape(self, x, self.feature_axes))
-        return _layers.instance_norm(self, x, scale, bias, mask, self.is_initializing())
+        scale, bias = parameters(self, feature_shape(self, x, self.feature_axes))
+        return stateless.instance_norm(self, x, scale, bias, mask, self.is_initializing())
 
 
 class GroupNorm(linen.GroupNorm, kw_only=True):
@@ -88,25 +86,6 @@ class GroupNorm(linen.GroupNorm, kw_only=True):
 
     @linen.compact
     def __call__(self, x: Data, *, mask: Data = None) -> Array:
-        shape = _feature_shape(self, x, self.feature_axis)
-        scale, bias = _parameters(self, shape)
-        return _layers.group_norm(self, x, scale, bias, mask, self._groups(shape[0]), self.is_initializing())
-
-
-class BatchNorm(linen.BatchNorm, kw_only=True):
-    """`flax.linen.BatchNorm`, with `activation` as in `LayerNorm`."""
-
-    activation: str | None = None
-
-    @linen.compact
-    def __call__(self, x: Data, use_running_average: bool | None = None, *, mask: Data = None) -> Array:
-        training = not linen.merge_param("use_running_average", self.use_running_average, use_running_average)
-        shape, initializing = _feature_shape(self, x, self.axis), self.is_initializing()
-        mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
-        var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
-        scale, bias = _parameters(self, shape)
-        running = Moments(mean.value, var.value)
-        y, running = _layers.batch_norm(self, x, scale, bias, mask, running, training, False, initializing)
-        if training and not initializing:
-            mean.value, var.value = running.mean, running.var
-        return y
+        shape = feature_shape(self, x, self.feature_axis)
+        scale, bias = parameters(self, shape)
+        return stateless.group_norm(self, x, scale, bias, mask, self._groups(shape[0]), self.is_initializing())

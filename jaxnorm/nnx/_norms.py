@@ -1,4 +1,4 @@
-"""The five norms as subclasses of Flax's, which construct them. These only fetch and store variables."""
+"""The norms without state, as subclasses of Flax's, which construct them. These only fetch and store variables."""
 
 from typing import Any
 
@@ -6,20 +6,11 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 from jax import Array
 
-from jaxnorm import _layers
 from jaxnorm._inputs import Data
-from jaxnorm._moments import Moments
+from jaxnorm._layers import stateless
 
 
-def store(variable: nnx.Variable, value: Array) -> None:
-    """Update a running statistic. One that was cast to half precision, where it would stall, becomes float32."""
-    if variable.dtype.itemsize < 4:
-        variable.set_value(value)
-    else:
-        variable[...] = value
-
-
-class _Norm(nnx.Module):
+class Norm(nnx.Module):
     activation: str | None = None
 
     def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
@@ -33,7 +24,7 @@ class _Norm(nnx.Module):
         return arrays if self.promote_dtype is promote_dtype else self.promote_dtype(arrays, dtype=self.dtype)
 
 
-class _FeatureNorm(_Norm):
+class _FeatureNorm(Norm):
     zero_centered: bool = False
 
     def __init__(self, *args: Any, zero_centered: bool = False, **kwargs: Any) -> None:
@@ -53,7 +44,7 @@ class LayerNorm(_FeatureNorm, nnx.LayerNorm):
 
     def __call__(self, x: Data, *, mask: Data = None) -> Array:
         x, scale, bias = self._fetch(x, "scale", "bias")
-        return _layers.layer_norm(self, x, scale, bias, mask, center=True)
+        return stateless.layer_norm(self, x, scale, bias, mask, center=True)
 
 
 class RMSNorm(_FeatureNorm, nnx.RMSNorm):
@@ -61,18 +52,18 @@ class RMSNorm(_FeatureNorm, nnx.RMSNorm):
 
     def __call__(self, x: Data, mask: Data = None) -> Array:
         x, scale = self._fetch(x, "scale")
-        return _layers.layer_norm(self, x, scale, None, mask, center=False)
+        return stateless.layer_norm(self, x, scale, None, mask, center=False)
 
 
-class InstanceNorm(_Norm, nnx.InstanceNorm):
+class InstanceNorm(Norm, nnx.InstanceNorm):
     """`flax.nnx.InstanceNorm`, with `activation` as in `LayerNorm`."""
 
     def __call__(self, x: Data, *, mask: Data = None) -> Array:
         x, scale, bias = self._fetch(x, "scale", "bias")
-        return _layers.instance_norm(self, x, scale, bias, mask)
+        return stateless.instance_norm(self, x, scale, bias, mask)
 
 
-class GroupNorm(_Norm, nnx.GroupNorm):
+class GroupNorm(Norm, nnx.GroupNorm):
     """`flax.nnx.GroupNorm`, with `activation` as in `LayerNorm`. `feature_axis=1` is channels first."""
 
     def __init__(self, *args: Any, feature_axis: int = -1, **kwargs: Any) -> None:
@@ -81,25 +72,4 @@ class GroupNorm(_Norm, nnx.GroupNorm):
 
     def __call__(self, x: Data, *, mask: Data = None) -> Array:
         x, scale, bias = self._fetch(x, "scale", "bias")
-        return _layers.group_norm(self, x, scale, bias, mask, self.num_groups)
-
-
-class BatchNorm(_Norm, nnx.BatchNorm):
-    """`flax.nnx.BatchNorm`, with `activation` as in `LayerNorm`."""
-
-    def __call__(self, x: Data, use_running_average: bool | None = None, *, mask: Data = None) -> Array:
-        if use_running_average is None:
-            use_running_average = self.use_running_average
-        if use_running_average is None:
-            raise ValueError(
-                "BatchNorm: use_running_average is None. Pass it to the constructor or the call, "
-                "or set it with train(), eval() or nnx.view."
-            )
-        x, mean, var, scale, bias = self._fetch(x, "mean", "var", "scale", "bias")
-        training = not use_running_average
-        running = Moments(self.mean[...], self.var[...]) if training else Moments(mean, var)
-        y, running = _layers.batch_norm(self, x, scale, bias, mask, running, training, promote_running=True)
-        if training:
-            store(self.mean, running.mean)
-            store(self.var, running.var)
-        return y
+        return stateless.group_norm(self, x, scale, bias, mask, self.num_groups)

@@ -45,9 +45,9 @@ class Affine(Scaler, kinds=tuple(_FORMS)):
         """The center, and the spread times SHRINK."""
         found, (_, _, _, centered, scaled, *_) = self.state["statistics"], self.state["settings"]
         center, upper, lower = map(found.get, _FORMS[self.kind])
-        xp = upper.__array_namespace__()
+        xp: Any = np if isinstance(upper, np.ndarray) else jnp
         spread = value(upper) * SHRINK if lower is None else gap(upper, lower)
-        center = xp.zeros_like(upper) if center is None else center
+        center = upper * 0 if center is None else center
         # A feature is constant, and gets the divisor 1, if it varies by no more than float64's rounding.
         # The cap spares integers, which are exact at any size.
         constant = spread <= xp.minimum(abs(center[0]) * (1e-15 * SHRINK), 1e-6 * SHRINK)

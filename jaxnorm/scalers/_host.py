@@ -15,6 +15,7 @@ from jaxnorm._axes import Axes, others
 from jaxnorm._numba import cached
 
 _CHUNK = 1 << 19  # elements
+_LINE = 512  # short rows are joined into lines of about this length, so that the loops vectorize
 
 
 @functools.cache
@@ -38,36 +39,48 @@ def _compiled_minus(value: Any, high: Any, low: Any) -> Any:
 
 def _scan(x: Any, weights: Any, sums: Any, extremes: Any) -> None:
     """Each column's origin, count, Σ(x − origin) and Σ(x − origin)², and its extremes, skipping NaN."""
-    origin, count, shifts, squares = sums[0], sums[1], sums[2], sums[3]
-    least, most = extremes[0], extremes[1]
-    for j in range(x.shape[1]):
+    columns, weighted = x.shape[1], len(weights) > 0
+    line = columns if weighted else columns * max(_LINE // columns, 1)
+    origin, count, shifts, squares = np.zeros(line), np.zeros(line), np.zeros(line), np.zeros(line)
+    least, most = np.zeros(line, x.dtype), np.zeros(line, x.dtype)
+    for j in range(columns):
         for i in range(len(x)):
-            if x[i, j] == x[i, j] and (len(weights) == 0 or weights[i] > 0):
-                origin[j] = x[i, j]
-                least[j] = most[j] = x[i, j]
+            if x[i, j] == x[i, j] and not (weighted and weights[i] == 0):
+                sums[0, j], extremes[0, j], extremes[1, j] = x[i, j], x[i, j], x[i, j]
                 break
-    for i in range(len(x)):
-        row, weight = x[i], weights[i] if len(weights) else 1.0
-        if weight > 0:
-            for j in range(len(row)):
-                present = row[j] == row[j]
-                deviation = _minus(row[j], origin[j], 0.0) if present else 0.0
-                count[j] += weight if present else 0.0
-                shifts[j] += weight * deviation
-                squares[j] += weight * deviation * deviation
-            for j in range(len(row)):
-                least[j] = row[j] if row[j] < least[j] else least[j]
-                most[j] = row[j] if row[j] > most[j] else most[j]
+        for k in range(j, line, columns):
+            origin[k], least[k], most[k] = sums[0, j], extremes[0, j], extremes[1, j]
+    flat = x.ravel()
+    for i in range(-(-len(flat) // line)):
+        values, weight = flat[i * line : (i + 1) * line], weights[i] if weighted else 1.0
+        for k in range(len(values) if weight > 0 else 0):
+            value = values[k]
+            deviation = _minus(value, origin[k], 0.0) if value == value else 0.0
+            count[k] += weight if value == value else 0.0
+            shifts[k] += weight * deviation
+            squares[k] += weight * deviation * deviation
+            least[k] = value if value < least[k] else least[k]
+            most[k] = value if value > most[k] else most[k]
+    for j in range(columns):
+        for k in range(j, line, columns):
+            sums[1, j], sums[2, j], sums[3, j] = sums[1, j] + count[k], sums[2, j] + shifts[k], sums[3, j] + squares[k]
+            extremes[0, j], extremes[1, j] = min(extremes[0, j], least[k]), max(extremes[1, j], most[k])
 
 
 def _affine(x: Any, terms: Any, shift: float, least: float, most: float, out: Any) -> None:
-    high, low, factor = terms[0], terms[1], terms[2]
-    for i in range(len(x)):
-        row, result = x[i], out[i]
-        for j in range(len(row)):
-            y = _minus(row[j], high[j], low[j]) * factor[j] + shift
+    columns = x.shape[1]
+    line = columns * max(_LINE // columns, 1)
+    high, low, factor = np.empty(line), np.empty(line), np.empty(line)
+    for j in range(columns):
+        for k in range(j, line, columns):
+            high[k], low[k], factor[k] = terms[0, j], terms[1, j], terms[2, j]
+    flat, flat_out = x.ravel(), out.ravel()
+    for start in range(0, len(flat), line):
+        values, results = flat[start : start + line], flat_out[start : start + line]
+        for k in range(len(values)):
+            y = _minus(values[k], high[k], low[k]) * factor[k] + shift
             y = least if y < least else y
-            result[j] = most if y > most else y
+            results[k] = most if y > most else y
 
 
 def as_rows(x: np.ndarray, axes: Axes) -> np.ndarray:
@@ -85,32 +98,40 @@ def from_rows(rows: np.ndarray, shape: tuple[int, ...], axes: Axes) -> np.ndarra
     return rows.reshape([shape[i] for i in order]).transpose(np.argsort(order))
 
 
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, as a fork inherits no threads."""
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
+
+
 def in_parallel(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
     items = list(items)
-    if len(items) < 2:
-        return list(map(function, items))
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        return list(pool.map(function, items))
+    return list((_pool(os.getpid()).map if len(items) > 1 else map)(function, items))
 
 
-def chunks(rows: np.ndarray, least: int = 64) -> list[slice]:
-    step = max(_CHUNK // max(rows.shape[1], 1), least)
-    return [slice(start, start + step) for start in range(0, max(len(rows), 1), step)]
+def chunks(rows: np.ndarray, for_blas: bool = False) -> list[slice]:
+    """An even number of them for threads; or ones that stay in cache for BLAS, which has its own."""
+    if rows.size <= _CHUNK // 2:
+        return [slice(None)]
+    step = max(_CHUNK // 4 // rows.shape[1], 1024) if for_blas else -(-len(rows) // (rows.size // _CHUNK // 2 * 2 + 2))
+    step = max(step, 64)
+    return [slice(start, start + step) for start in range(0, len(rows), step)]
 
 
 def plain(chunk: np.ndarray) -> np.ndarray:
-    """Contiguous, read-only and of one of four dtypes, which are all that the kernels are compiled for."""
+    """Contiguous, read-only and of one of a few dtypes, which are all that the kernels are compiled for."""
     dtype = chunk.dtype.newbyteorder("=")
     if dtype.char not in "fdlLqQ":
         dtype = np.dtype(np.float32 if dtype.itemsize < 4 else np.float64)
     view = np.ascontiguousarray(chunk, dtype).view()
-    view.flags.writeable = False
+    view.setflags(False)
     return view
 
 
 _UNWEIGHTED = plain(np.zeros(0))
 
 
+@np.errstate(invalid="ignore")  # infinity is refused afterwards
 def summarize(rows: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     """Each column's count, mean, standard deviation, minimum and maximum, as long doubles."""
 
@@ -127,14 +148,15 @@ def summarize(rows: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
         first[1:4] += other[1], other[2] + other[1] * step, other[3] + step * (2 * other[2] + other[1] * step)
         first[4:] = np.where(seen, (np.minimum(first[4], other[4]), np.maximum(first[5], other[5])), first[4:])
     origin, count = first[:2]
-    shift, square = first[2:4] / np.where(count > 0, count, 1)
-    first[3], first[2], first[1] = np.sqrt(np.maximum(square - shift * shift, 0)), origin + shift, count
+    shift, square = first[2:4] / (count + (count == 0))
+    first[2], first[3] = origin + shift, np.sqrt(abs(square - shift * shift))
     return first[1:]
 
 
 def quantiles(rows: np.ndarray, fractions: tuple[float, ...]) -> np.ndarray:
     """Each column's count and its quantiles, interpolated linearly, as long doubles."""
 
+    @np.errstate(invalid="ignore")
     def of_block(start: int) -> np.ndarray:
         block = rows[:, start : start + width]
         columns = np.empty(block.shape[::-1], plain(block[:0]).dtype)
@@ -149,12 +171,14 @@ def quantiles(rows: np.ndarray, fractions: tuple[float, ...]) -> np.ndarray:
         return np.vstack([count, below + np.where(above > below, above - below, 0) * (position % 1)])
 
     width = max(8, _CHUNK // len(rows))
-    return np.hstack(in_parallel(of_block, range(0, max(rows.shape[1], 1), width)))
+    return np.hstack(in_parallel(of_block, range(0, rows.shape[1], width)))
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """An empty array that JAX can take over on a CPU without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < _CHUNK // 4:  # copying is cheaper than aligning
+        return np.empty(shape, dtype)
     memory = np.empty(size + 64, np.uint8)
     start = -memory.ctypes.data % 64
     return memory[start : start + size].view(dtype).reshape(shape)
@@ -176,9 +200,9 @@ def affine(
     return out
 
 
-def map_rows(write: Callable[[np.ndarray, np.ndarray], Any], x: np.ndarray, axes: Axes, dtype: Any, threads: bool = True) -> np.ndarray:
+def map_rows(write: Callable[[np.ndarray, np.ndarray], Any], x: np.ndarray, axes: Axes, dtype: Any, for_blas: bool = False) -> np.ndarray:
     """Call `write(chunk, out)` on all of x, as rows of features."""
     rows = as_rows(x, axes)
     out = aligned(rows.shape, dtype)
-    list((in_parallel if threads else map)(lambda part: write(rows[part], out[part]), chunks(rows)))
+    list((map if for_blas else in_parallel)(lambda part: write(rows[part], out[part]), chunks(rows, for_blas)))
     return from_rows(out, x.shape, axes)

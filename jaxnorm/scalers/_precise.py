@@ -33,13 +33,9 @@ def split(value: Any) -> Precise:
     if isinstance(value, jax.Array):
         return jnp.stack([value, jnp.zeros_like(value), jnp.zeros_like(value)])
     rest = np.asarray(value, np.longdouble)
-    pieces = np.zeros((3, *rest.shape), stored_dtype())
+    pieces = np.empty((3, *rest.shape), stored_dtype())
     pieces[0] = rest
-    if not np.isfinite(pieces[0]).all():
-        rest = np.where(np.isfinite(pieces[0]), rest, 0) - np.nan_to_num(pieces[0], posinf=0, neginf=0)
-    else:
-        rest = rest - pieces[0]
-    pieces[1] = rest
+    pieces[1] = rest = np.subtract(rest, pieces[0], out=np.zeros_like(rest), where=np.isfinite(pieces[0]))
     pieces[2] = rest - pieces[1]
     return pieces
 

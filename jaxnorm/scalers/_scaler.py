@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxnorm._axes import Axis
-from jaxnorm._inputs import Data, as_array
+from jaxnorm._inputs import Data, as_array, hashable
 from jaxnorm.scalers import _summary
 from jaxnorm.scalers._precise import on_host, stored_dtype, value
 from jaxnorm.scalers._summary import Sample, Summary
@@ -18,7 +18,7 @@ from jaxnorm.scalers._table import Names, Table, fingerprints, read
 
 
 def result_dtype(x: Any) -> np.dtype:
-    return jax.dtypes.canonicalize_dtype(x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else np.float32)
+    return jax.dtypes.canonicalize_dtype(np.dtype(np.float32) if x.dtype.kind in "iub" else x.dtype)
 
 
 def _weights(caller: str, weights: Data, shape: tuple[int, ...], table: Table) -> Any:
@@ -60,7 +60,7 @@ class Scaler:
         cls, kind: str, x: Data, axis: Axis | None, axis_name: Hashable, settings: Any, weights: Data = None
     ) -> Self:
         x, names = read(x, kind)
-        table = Table.of(kind, x.shape, axis, names)
+        table = Table.of(kind, x.shape, hashable(axis), names)
         if axis_name is None and any(x.shape[i] == 0 for i in table.reduced(x.ndim)):
             raise ValueError(f"{kind}: x has shape {x.shape}, with no rows to fit on. Pass at least one.")
         sample = Sample(kind, x, table, axis_name, _weights(kind, weights, x.shape, table))
@@ -124,7 +124,8 @@ class Scaler:
         dtype = result_dtype(x)
         y = self.transform_array(x, dtype)
         y = y if y.shape == shape else y.reshape(shape)
-        return jax.device_put(y.astype(dtype, copy=False), may_alias=True) if isinstance(y, np.ndarray) else y
+        # device_put can take a large result over without a copy, and asarray costs less for a small one.
+        return (jax.device_put if y.size > 1 << 15 and isinstance(y, np.ndarray) else jnp.asarray)(y.astype(dtype, copy=False))
 
     def transform_array(self, x: Any, dtype: np.dtype) -> Any:
         """For data that has been read. Host data stays on the host, in `dtype` or in float32 if that is narrower."""

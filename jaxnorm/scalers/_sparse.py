@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxnorm._axes import Axis
+from jaxnorm._inputs import hashable
 from jaxnorm._moments import widen
 from jaxnorm.scalers._precise import on_host, split
 from jaxnorm.scalers._scaler import result_dtype
@@ -16,7 +17,7 @@ from jaxnorm.scalers._table import Table
 
 
 def table_of(x: Any, axis: Axis | None) -> Table:
-    table = Table.of("maxabs", x.shape, axis, None)
+    table = Table.of("maxabs", x.shape, hashable(axis), None)
     if any(x.shape[i] == 0 for i in table.reduced(x.ndim)):
         raise ValueError(f"maxabs: x has shape {x.shape}, with no rows to fit on. Pass at least one.")
     return table

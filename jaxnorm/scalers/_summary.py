@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import Tracer
 
 from jaxnorm._axes import Axes
 from jaxnorm._moments import across_devices, statistics, widen
@@ -37,7 +38,7 @@ class Sample(NamedTuple):
     @property
     def on_host(self) -> bool:
         """Whether NumPy can read the data where it lies."""
-        if self.axis_name is not None or not on_host((self.x, self.weights)):
+        if self.axis_name is not None or isinstance(self.x, Tracer) or isinstance(self.weights, Tracer):
             return False
         return isinstance(self.x, np.ndarray) or [device.platform for device in self.x.devices()] == ["cpu"]
 
@@ -55,8 +56,8 @@ class Sample(NamedTuple):
 
     def check_extremes(self, least: Any, most: Any) -> None:
         largest = np.finfo(stored_dtype()).max
-        beyond = (least < -largest) | (most > largest)
-        if beyond.any():
+        if not np.maximum(-least, most).max() <= largest:
+            beyond = ~(np.maximum(-least, most) <= largest)
             infinite = np.isinf(least) | np.isinf(most)
             if infinite.any():
                 raise ValueError(f"{self.caller}: {self.table.feature(infinite)} holds infinity. Replace it, for example by NaN.")
@@ -115,11 +116,9 @@ def summarize(sample: Sample) -> Summary:
     if sample.on_host:
         from jaxnorm.scalers import _host
 
-        with np.errstate(invalid="ignore"):
-            found = _host.summarize(*sample.rows())
+        found = _host.summarize(*sample.rows())
         sample.check_extremes(found[3], found[4])
-        pieces = split(found)
-        return {name: pieces[:, i].reshape(shape) for i, name in enumerate(_BASIC)}
+        return dict(zip(_BASIC, split(found.reshape(-1, *shape[1:])).swapaxes(0, 1), strict=True))
     x = sample.on_device()
     summary = _summarize_on_device(x, sample.weights, sample.axes, sample.axis_name)
     if on_host(summary):
@@ -164,8 +163,7 @@ def quantiles(sample: Sample, **fractions: float) -> Summary:
     if sample.on_host:
         from jaxnorm.scalers import _host
 
-        with np.errstate(invalid="ignore"):
-            found = _host.quantiles(sample.rows()[0], (*fractions.values(), 0, 1))
+        found = _host.quantiles(sample.rows()[0], (*fractions.values(), 0, 1))
         sample.check_extremes(found[-2], found[-1])
         pieces = list(split(found[:-2]).swapaxes(0, 1))
     else:

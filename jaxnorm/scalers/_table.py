@@ -1,5 +1,6 @@
 """Read data as people hold it, and check that it has the features that a scaler was fitted on."""
 
+import functools
 import zlib
 from typing import Any, NamedTuple
 
@@ -30,6 +31,8 @@ def _column(column: Data, name: str) -> np.ndarray:
 
 def read(x: Data, caller: str) -> tuple[Any, Names]:
     """x as a JAX array or, at its full precision, a NumPy array; and its column names."""
+    if type(x) is np.ndarray and x.dtype.kind == "f":
+        return x, None
     if is_sparse(x):
         raise TypeError(f"{caller}: x is sparse, which only maxabs keeps. Use it, or densify with .todense().")
     names = None
@@ -65,11 +68,14 @@ class Table(NamedTuple):
     single_column: bool = False
 
     @classmethod
+    @functools.lru_cache(256)
     def of(cls, caller: str, shape: Shape, axis: Axis | None, names: Names) -> "Table":
         rank = len(shape)
         axes = Checks(caller, shape).axes(range(max(rank - 1, 1)) if axis is None else axis)
         kept = others(rank, axes)
         trailing = collapsed(shape, axes)[min(kept, default=rank) :]
+        if 0 in trailing:
+            raise ValueError(f"{caller}: x has shape {shape}, with no features to scale. Pass at least one.")
         return cls(trailing, tuple(i - rank for i in kept), names if kept == (1,) else None, rank == 1 and not kept)
 
     @property
@@ -78,7 +84,7 @@ class Table(NamedTuple):
         return self.shape[0] if self.features == (-1,) else 1
 
     def reduced(self, rank: int) -> Axes:
-        return others(rank, tuple(rank + i for i in self.features))
+        return tuple([i for i in range(rank) if i - rank not in self.features])
 
     def feature(self, flags: np.ndarray) -> str:
         """The first flagged feature, in words."""

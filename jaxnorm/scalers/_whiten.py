@@ -38,13 +38,13 @@ def _measure_on_host(sample: Sample) -> Summary:
             sums = deviations.sum(0)
         return len(deviations), sums, deviations.T @ deviations
 
-    parts = _host.chunks(rows, least=size)
+    parts = _host.chunks(rows, for_blas=True)
     with np.errstate(invalid="ignore"):
-        origin = _host.summarize(rows[parts[0]], None)[1]
-        if len(parts) > 1 and np.isnan(rows[parts[0]]).all(0).any():
-            origin = _host.summarize(rows, None)[1]
+        # The mean of one chunk is near enough to sum around.
+        complete = next((part for part in parts if not np.isnan(rows[part]).all(0).any()), parts[0])
+        origin = _host.summarize(rows[complete], None)[1]
         terms, count, sums, squares = _host.affine_terms(origin, 1), 0, np.zeros(size), np.zeros((size, size))
-        for part in parts:  # BLAS has threads of its own
+        for part in parts:
             more = products(part, terms)
             count, sums, squares = count + more[0], sums + more[1], squares + more[2]
     shift = sums / max(count, 1)
@@ -123,7 +123,7 @@ class Whiten(Scaler, kinds=[f"whiten_{method}" for method in _METHODS]):
         def write(chunk: np.ndarray, out: np.ndarray) -> None:
             np.matmul(_host.affine(chunk, terms, np.empty(chunk.shape, working)), matrix, out=out)
 
-        return _host.map_rows(write, x, self.table.reduced(x.ndim), dtype, threads=False)
+        return _host.map_rows(write, x, self.table.reduced(x.ndim), dtype, for_blas=True)
 
     def _backward(self, y: Any) -> Any:
         mean = self.state["statistics"]["mean"]

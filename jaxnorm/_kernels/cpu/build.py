@@ -13,8 +13,8 @@ import numba
 import numpy as np
 from numba import int64, void
 
-from jaxnorm import _elements
-from jaxnorm._kernels.cpu import abi, backward, bridge, forward
+from jaxnorm import _elements, _window
+from jaxnorm._kernels.cpu import abi, backward, bridge, forward, local
 from jaxnorm._kernels.cpu.call import OPTIONS, Call
 from jaxnorm._kernels.cpu.plan import Variant
 from jaxnorm._kernels.cpu.vector import has_feature
@@ -37,7 +37,7 @@ def obstacle(dtypes: set[str]) -> str | None:
 
 @functools.cache
 def _sources() -> bytes:
-    files = [Path(_elements.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
+    files = [Path(_elements.__file__), Path(_window.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
     return b"".join(file.read_bytes() for file in files)
 
 
@@ -63,7 +63,7 @@ def load(variant: Variant) -> int:
     with _lock:
         if variant not in _loaded:
             _connect()
-            function = forward.forward if variant.operation == "forward" else backward.backward
+            function = {"forward": forward.forward, "backward": backward.backward}.get(variant.operation, local.local)
             kernel = _compile(function, void(Call(variant), *[int64] * 4), variant)
             entry = 2 * len(_loaded) + 2
             _directory[entry : entry + 2] = _digest(variant), kernel.address

@@ -31,6 +31,7 @@ class Variant(NamedTuple):
     activation: str | None
     mask_by_lane: bool
     buffers: tuple[tuple[str, str], ...]  # the name and dtype of each operand, then of each result
+    window: tuple[int, int] = (0, 0)  # the channels below and above that local response norm spans
 
     @property
     def across(self) -> bool:
@@ -73,6 +74,7 @@ class Plan(NamedTuple):
     mask_sample: int  # the mask's strides
     mask_row: int
     mask_channel: int
+    spacing: int = 0  # between the neighbours of local response norm
 
 
 def _ceil(a: int, b: int) -> int:

@@ -75,6 +75,28 @@ class Cursor:
         total = self.loops.read(pointer, value.element, True, None) + self.inside(value)
         vector.store(b, pointer, total.value, None)
 
+    def scalar(self, name: str) -> Vector:
+        return self._read(name, I64(0), False)
+
+    def _in_tile(self, start: Any) -> Any:
+        """This position in a scratch array that holds a tile of rows."""
+        b = self.builder
+        return b.gep(start, [b.add(b.mul(self.loops.channel, self.loops.run), self.along)], source_etype=self.loops.real)
+
+    def keep(self, start: Any, value: Vector) -> None:
+        vector.store(self.builder, self._in_tile(start), value.value, self.valid)
+
+    def neighbour(self, source: Any, distance: int) -> Vector:
+        """What lies `distance` channels on in an operand or a scratch array; 0 beyond the row's ends."""
+        b, named = self.builder, isinstance(source, str)
+        pointer, element = self.loops.buffer(source, self.offset) if named else (self._in_tile(source), self.loops.real)
+        if distance == 0:
+            return self.loops.read(pointer, element, True, self.valid)
+        shift = b.mul(I64(distance), self.loops.word("spacing"))
+        position = b.add(vector.splat(b, b.trunc(b.add(self.along, shift), I32)), vector.lane_numbers())
+        within = b.icmp_unsigned("<", position, vector.splat(b, b.trunc(self.loops.run, I32)))
+        return self.loops.read(b.gep(pointer, [shift], source_etype=element), element, True, Vector(b, within))
+
     def inside(self, value: Vector) -> Vector:
         return value if self.valid is None else vector.where(self.valid, value, 0)
 
@@ -133,9 +155,8 @@ class _Loops:
     def _partial(self, start: Any, stop: Any) -> Iterator[Vector]:
         """The lanes of the last, partial vector, if there is one."""
         b = self.builder
-        order = vector.lanes_of(I32)([I32(i) for i in range(LANES)])
         with b.if_then(b.icmp_signed("<", start, stop)):
-            yield Vector(b, b.icmp_signed("<", order, vector.splat(b, b.trunc(b.and_(stop, I64(LANES - 1)), I32))))
+            yield Vector(b, b.icmp_signed("<", vector.lane_numbers(), vector.splat(b, b.trunc(b.and_(stop, I64(LANES - 1)), I32))))
 
     def emit(self) -> None:
         b = self.builder

@@ -38,6 +38,10 @@ def constant(element: Any, value: float) -> Any:
     return lanes_of(element)([element(value)] * LANES)
 
 
+def lane_numbers() -> Any:
+    return lanes_of(I32)([I32(i) for i in range(LANES)])
+
+
 def llvm_call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> Any:
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **options)
@@ -62,7 +66,7 @@ class Vector:
 
     __add__ = __radd__ = _operator("fadd")
     __mul__ = __rmul__ = _operator("fmul")
-    __sub__, __rtruediv__ = _operator("fsub"), _operator("fdiv", swap=True)
+    __sub__, __truediv__, __rtruediv__ = _operator("fsub"), _operator("fdiv"), _operator("fdiv", swap=True)
     __lt__, __gt__, __or__ = _operator("<"), _operator(">"), _operator("or_")
 
     def __neg__(self) -> "Vector":
@@ -102,20 +106,36 @@ def isfinite(a: Vector) -> Vector:
     return a * 0 < 1  # NaN for an infinity
 
 
+def _polynomial(terms: list[Any], x: Vector) -> Vector:
+    """By Estrin's scheme, whose chain of dependent steps is short."""
+    while len(terms) > 1:
+        terms, x = [terms[i] + x * terms[i + 1] for i in range(0, len(terms) - 1, 2)] + terms[len(terms) & -2 :], x * x
+    return terms[0]
+
+
 def exp(a: Vector) -> Vector:
-    """eᵃ for a ≤ 0, as 2ⁿ · eʳ with |r| ≤ ln(2) / 2."""
+    """eᵃ where that is finite, as 2ⁿ · eʳ with |r| ≤ ln(2) / 2."""
     bits, fraction, lowest, degree = (I32, 23, -87, 6) if a.element == F32 else (I64, 52, -708, 13)
     b, rounder = a.builder, 1.5 * 2**fraction
     rounded = a * (1 / math.log(2)) + rounder  # n lands in the low bits
     n = rounded - rounder
     r = (a - n * 0.693359375) - n * -2.1219444005469058e-4  # ln 2 in two parts; the first product is exact
-    terms: list[Any] = [1 / math.factorial(power) for power in range(degree + 1)]
-    while len(terms) > 1:  # Estrin's scheme, whose chain of dependent steps is short
-        terms, r = [terms[i] + r * terms[i + 1] for i in range(0, len(terms) - 1, 2)] + terms[len(terms) & -2 :], r * r
-    series = terms[0]
+    series = _polynomial([1 / math.factorial(power) for power in range(degree + 1)], r)
     exponent = b.shl(b.bitcast(rounded.value, lanes_of(bits)), constant(bits, fraction))
     scaled = b.bitcast(b.add(b.bitcast(series.value, lanes_of(bits)), exponent), a.value.type)
     return where(a < lowest, 0, Vector(b, scaled))
+
+
+def log(a: Vector) -> Vector:
+    """ln a for a finite, normal a > 0: with a = 2ⁿ · m and m near 1, n ln 2 + 2 artanh((m − 1) / (m + 1))."""
+    bits, fraction, terms = (I32, 23, 5) if a.element == F32 else (I64, 52, 11)
+    b, integers = a.builder, lanes_of(bits)
+    raw = b.bitcast(a.value, integers)
+    n = b.ashr(b.sub(raw, b.bitcast(a.like(math.sqrt(0.5)).value, integers)), constant(bits, fraction))
+    m = Vector(b, b.bitcast(b.sub(raw, b.shl(n, constant(bits, fraction))), a.value.type))
+    t = (m - 1) / (m + 1)
+    series = _polynomial([2 / (2 * i + 1) for i in range(terms)], t * t)
+    return Vector(b, b.sitofp(n, a.value.type)) * math.log(2) + t * series
 
 
 def decode(b: Any, stored: Any) -> Vector:

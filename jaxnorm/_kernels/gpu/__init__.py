@@ -17,6 +17,8 @@ def kernel(operation: str, spec: Spec, types: Operands, results: Operands) -> tu
     if spec.implementation == "auto":
         # A kind of shape joins "auto" only for a card on which it was checked, and measured faster.
         raise NotImplementedError("the GPU kernels have not been checked on hardware")
+    if operation not in ("forward", "backward"):
+        raise NotImplementedError("local response norm has no GPU kernel")
     if jax.__version_info__ < (0, 12, 1):
         raise NotImplementedError("the GPU kernels need JAX 0.12.1")
     from jaxnorm._kernels.gpu import rows, slabs  # Pallas is slow to import

@@ -1,108 +1,19 @@
-"""Three JAX primitives, with all derivative, batching and lowering rules.
-
-`forward` normalizes, `tangent` is its derivative, and `backward` is the transpose of that. Each is
-defined by a formula, which gives the higher derivatives; only its lowering may pick a kernel.
-A `custom_vjp` would be shorter, but would break `jax.jvp`.
-"""
+"""The three primitives of the one formula."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
-from jaxnorm import _formula, _kernels, _sharding
+from jaxnorm import _formula, _sharding
 from jaxnorm._axes import Axes, collapsed
 from jaxnorm._formula import Operands, Spec, present, statistics_of
 from jaxnorm._moments import Statistics, across_devices, members, wide_dtype, widen
-
-Pass = Callable[[Spec, Operands], Operands]
-Names = tuple[str, ...]
-
-
-class _Operation:
-    """A primitive whose operands and results have names."""
-
-    def __init__(self, name: str, formula: Pass, types: Pass) -> None:
-        self.name, self.formula, self.types = name, formula, types
-        self.primitive = Primitive(f"jaxnorm_{name}")
-        self.primitive.multiple_results = True
-        self.primitive.def_abstract_eval(
-            lambda *a, spec, names: list(types(spec, dict(zip(names, a, strict=True))).values())
-        )
-        self._jitted = jax.jit(self.primitive.bind, static_argnames=("spec", "names"))
-        self.primitive.def_impl(self._run_eagerly)
-        ad.primitive_jvps[self.primitive] = self.differentiate_formula
-        batching.fancy_primitive_batchers[self.primitive] = self._batch
-        mlir.register_lowering(self.primitive, self._lower)
-
-    def results(self, spec: Spec, operands: Operands) -> Operands:
-        return self.types(spec, {name: jax.typeof(a) for name, a in operands.items()})
-
-    def __call__(self, spec: Spec, operands: Operands) -> Operands:
-        operands = _sharding.align(operands)
-        out = self.primitive.bind(*operands.values(), spec=spec, names=tuple(operands))
-        return dict(zip(self.results(spec, operands), out, strict=True))
-
-    def _run_eagerly(self, *args: Any, **params: Any) -> Any:
-        with jax.disable_jit(False):
-            return self._jitted(*args, **params)
-
-    def differentiate_formula(self, args: Any, tangents: Any, *, spec: Spec, names: Names) -> Any:
-        operands = dict(zip(names, args, strict=True))
-        moving = _nonzero(names, tangents)
-        out, d_out = jax.jvp(
-            lambda a: self.formula(spec, operands | a), ({name: operands[name] for name in moving},), (moving,)
-        )
-        order = self.results(spec, operands)
-        return [out[name] for name in order], [d_out[name] for name in order]
-
-    def _batch(self, axis: Any, args: Any, dims: Any, *, spec: Spec, names: Names) -> Any:
-        """The mapped axis becomes one more axis that is not reduced."""
-        mapped = {name for name, dim in zip(names, dims, strict=True) if dim is not None}
-        if not mapped:
-            out = self.primitive.bind(*args, spec=spec, names=names)
-            return out, [None] * len(out)
-        # An operand with a gradient gets one for each example, so it needs the full axis.
-        shared = {"mask", "epsilon"} | ({"scale", "bias"} if self is forward else set())
-        operands = {
-            name: a[None]
-            if name in shared - mapped
-            else batching.bdim_at_front(a, dim, axis.size, axis.explicit_mesh_axis)
-            for name, a, dim in zip(names, args, dims, strict=True)
-        }
-        results = self(spec._replace(axes=tuple(i + 1 for i in spec.axes)), operands)
-        alike = set(results) - {"y"} if self is forward and not mapped & {"x", "residual", "mask"} else set()
-        return (
-            [a[0] if name in alike else a for name, a in results.items()],
-            [None if name in alike else 0 for name in results],
-        )
-
-    def _lower(self, ctx: mlir.LoweringRuleContext, *args: Any, spec: Spec, names: Names) -> Any:
-        types = dict(zip(names, ctx.avals_in, strict=True))
-        results = self.types(spec, types)
-        site = _kernels.Site.of(ctx, types["x"])
-        if self is tangent:
-            run = self.formula
-        elif site.explicit:
-            local = functools.partial(_forward_shard if self is forward else _backward_shard, spec, types)
-            run = lambda _, a: _sharding.on_each_shard(local, a, results)  # noqa: E731
-        else:
-            run = _kernels.choose(self.name, spec, types, results, site)
-
-        def flat(*args: Any) -> list[Any]:
-            out = run(spec, dict(zip(names, args, strict=True)))
-            return [out[name] for name in results]
-
-        return mlir.lower_fun(flat)(ctx, *args)
-
-
-def _nonzero(names: Sequence[str], tangents: Sequence[Any]) -> Operands:
-    return {name: t for name, t in zip(names, tangents, strict=True) if type(t) is not ad.Zero}
+from jaxnorm._primitives.operation import Names, Operation, Pass, nonzero
 
 
 def _like(a: Any, dtype: Any = None, reduced: Axes = ()) -> Any:
@@ -158,13 +69,8 @@ def _tangent_formula(spec: Spec, a: Operands) -> Operands:
     return push({name: a[name] if name in a else ad.zeros_like_aval(inputs[name]) for name in inputs})[0]
 
 
-forward = _Operation("forward", _formula.forward, _forward_types)
-tangent = _Operation("tangent", _tangent_formula, _tangent_types)
-backward = _Operation("backward", _formula.backward, _backward_types)
-
-
 def _forward_jvp(args: Any, tangents: Any, *, spec: Spec, names: Names) -> Any:
-    a, moving = dict(zip(names, args, strict=True)), _nonzero(names, tangents)
+    a, moving = dict(zip(names, args, strict=True)), nonzero(names, tangents)
     if "epsilon" in moving:
         return forward.differentiate_formula(args, tangents, spec=spec, names=names)
     out = forward(spec, a)
@@ -181,13 +87,9 @@ def _forward_jvp(args: Any, tangents: Any, *, spec: Spec, names: Names) -> Any:
 def _tangent_transpose(cotangents: Any, *args: Any, spec: Spec, names: Names) -> list[Any]:
     a = dict(zip(names, args, strict=True))
     known = {name: value for name, value in a.items() if not name.startswith("d_")}
-    moving = _nonzero(list(tangent.results(spec, known)), cotangents)
+    moving = nonzero(list(tangent.results(spec, known)), cotangents)
     out = _pull_back(backward, spec, _primals(a), moving)
     return [out.get(name) if ad.is_undefined_primal(value) else None for name, value in a.items()]
-
-
-ad.primitive_jvps[forward.primitive] = _forward_jvp
-ad.primitive_transposes[tangent.primitive] = _tangent_transpose
 
 
 def in_two_passes(run: Pass, spec: Spec, a: Operands, merge: Callable[[Statistics], Statistics]) -> Operands:
@@ -233,3 +135,10 @@ def _backward_shard(spec: Spec, types: Operands, a: Operands) -> Operands:
     dx = out["d_x"] + _formula.through_statistics(spec, wide | out | {"count": count})
     out["d_x"] = (dx + widen(a["d_total"]) if "d_total" in a else dx).astype(x.dtype)
     return {name: out[name] for name in _backward_types(spec, types)}
+
+
+forward = Operation("forward", _formula.forward, _forward_types, _forward_shard)
+tangent = Operation("tangent", _tangent_formula, _tangent_types)
+backward = Operation("backward", _formula.backward, _backward_types, _backward_shard)
+ad.primitive_jvps[forward.primitive] = _forward_jvp
+ad.primitive_transposes[tangent.primitive] = _tangent_transpose

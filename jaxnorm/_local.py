@@ -1,0 +1,50 @@
+"""Local response norm."""
+
+from numbers import Integral, Real
+from typing import Any
+
+from jax import Array
+
+from jaxnorm import _sharding, _window
+from jaxnorm._axes import Checks
+from jaxnorm._core import floating
+from jaxnorm._inputs import Data, compiled
+from jaxnorm._kernels import selected
+from jaxnorm._primitives import local
+from jaxnorm._window import Window
+
+
+def window_of(check: Checks, x: Array, size: Any, alpha: Any, beta: Any, k: Any, feature_axis: int) -> Window:
+    axis = check.one_axis(feature_axis, "feature_axis")
+    sides = (size // 2, (size - 1) // 2) if isinstance(size, Integral) else size
+    if not (isinstance(sides, tuple) and len(sides) == 2 and all(isinstance(n, Integral) and n >= 0 for n in sides)):
+        raise check.error(f"size is {size!r}. Pass a positive integer, or the channels (below, above).")
+    if not all(isinstance(value, Real) and value >= 0 for value in (alpha, beta, k)) or x.dtype.kind == "c":
+        raise check.error(f"alpha={alpha}, beta={beta} and k={k} must be static and 0 or more, and x real.")
+    below, above = (min(int(n), max(x.shape[axis] - 1, 0)) for n in sides)
+    return Window((axis,), below, above, float(alpha), float(beta), float(k), x.dtype, selected.value)
+
+
+@compiled
+def local_response_norm(
+    x: Data,
+    *,
+    size: int | tuple[int, int] = 5,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    k: float = 2.0,
+    feature_axis: int = -1,
+) -> Array:
+    """y = x / (k + α Σ x²)^β, with the sum over a window of `size` channels around each.
+
+    An even window has its extra channel below; `size=(below, above)` sets both sides. α is AlexNet's
+    and TensorFlow's: for PyTorch's and ONNX's, pass `alpha / size`. Krizhevsky et al. 2012, section 3.3.
+
+    >>> print(jn.local_response_norm([3.0, 4.0], size=3, alpha=1, beta=0.5, k=0).round(3))
+    [0.6 0.8]
+    """
+    check, x = Checks.of("local_response_norm", x), floating(x)
+    window = window_of(check, x, size, alpha, beta, k, feature_axis)
+    whole = _sharding.whole_on(x, window.axes[0])
+    y = (_window.forward if selected.value == "plain" else local.forward)(window, {"x": whole})["y"]
+    return _sharding.shard_like(y, x)
