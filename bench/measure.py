@@ -21,7 +21,10 @@ def compare(functions, *args, seconds=0.7, **own_args):
     if jax.default_backend() == "gpu":
         from jax.experimental.mosaic.gpu import profiler
 
-        return {name: statistics.median(profiler.measure(f, iterations=15)(*own_args.get(name, args))[1]) / 1e3 for name, f in jitted.items()}
+        return {
+            name: statistics.median(profiler.measure(f, iterations=15)(*own_args.get(name, args))[1]) / 1e3
+            for name, f in jitted.items()
+        }
     return race({name: partial(f, *own_args.get(name, args)) for name, f in jitted.items()}, seconds)
 
 

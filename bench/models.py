@@ -68,13 +68,22 @@ def _training_step(body, library, fused, dtype, width, x):
 def models(wanted):
     """One step of gradient descent. "jaxnorm" changes only the import; "fused" also passes `activation`."""
     small = [(resnet, (32, 32, 32, 3), 16), (transformer, (8, 128, 128), 128), (unet_block, (4, 32, 32, 64), 64)]
-    large = [(resnet, (256, 56, 56, 3), 64), (transformer, (16, 1024, 1024), 1024), (unet_block, (32, 64, 64, 320), 320)]
+    large = [
+        (resnet, (256, 56, 56, 3), 64),
+        (transformer, (16, 1024, 1024), 1024),
+        (unet_block, (32, 64, 64, 320), 320),
+    ]
     dtype = "float32" if on_cpu() else "bfloat16"
     for body, shape, width in small if on_cpu() else large:
         case = f"{body.__name__} {'×'.join(map(str, shape))}"
         if wanted(case):
             x, steps, states = jax.random.normal(jax.random.key(0), shape, dtype), {}, {}
-            for name, library in (("jaxnorm", jaxnorm.linen), ("fused", jaxnorm.linen), ("flax", nn), ("no norm", None)):
+            for name, library in (
+                ("jaxnorm", jaxnorm.linen),
+                ("fused", jaxnorm.linen),
+                ("flax", nn),
+                ("no norm", None),
+            ):
                 step, states[name] = _training_step(body, library, name == "fused", dtype, width, x)
                 steps[name] = lambda states, x, step=step, name=name: step(states[name], x)
             yield record(case, "step", compare(steps, states, x, seconds=4))
@@ -89,4 +98,6 @@ def folding(wanted):
             model, x = ResNet18(download()), jax.random.normal(jax.random.key(0), (batch, 224, 224, 3))
             model.eval()
             calls = dict.fromkeys(("jaxnorm", "unfolded"), lambda model, x: model(x))
-            yield record(case, "inference", compare(calls, model, x, seconds=4, jaxnorm=(jaxnorm.nnx.fold(model, x), x)))
+            yield record(
+                case, "inference", compare(calls, model, x, seconds=4, jaxnorm=(jaxnorm.nnx.fold(model, x), x))
+            )

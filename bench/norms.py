@@ -89,7 +89,9 @@ def _nnx_step(case, library):
 
 def interfaces(wanted):
     """Each way to call a norm, in wall time. The function's peer is Flax's linen layer."""
-    for case in filter(wanted, [c._replace(shape=s) for c in FIVE for s in ((2, *[3] * (len(c.shape) - 2), 64), c.shape)]):
+    for case in filter(
+        wanted, [c._replace(shape=s) for c in FIVE for s in ((2, *[3] * (len(c.shape) - 2), 64), c.shape)]
+    ):
         dy, *args = arrays(case)
         linen = _forwards(case)
         for api, forwards in (("function", linen | {"jaxnorm": _function(case)}), ("linen", linen)):
@@ -110,7 +112,10 @@ def transformed(wanted):
         dy, *args = arrays(case)
         mask = (np.arange(200) < np.linspace(60, 200, 32)[:, None])[..., None]
         # Flax's GroupNorm cannot take a mask that broadcasts.
-        masks = {"jaxnorm": jnp.asarray(mask), "flax": jnp.broadcast_to(mask, case.shape if case.norm == "group" else mask.shape)}
+        masks = {
+            "jaxnorm": jnp.asarray(mask),
+            "flax": jnp.broadcast_to(mask, case.shape if case.norm == "group" else mask.shape),
+        }
         forwards = _forwards(case)
         masked = {
             name: lambda dy, masks, *args, name=name, f=f: training_step(partial(f, mask=masks[name]))(dy, *args)
@@ -138,7 +143,12 @@ def sharded(wanted):
             if mode == "shard_map":
                 options = {"axis_name": "data"} if case.norm == "batch" else {}
                 forwards = {
-                    name: jax.shard_map(linen_forward(case, library.linen, **options), mesh=mesh, in_specs=specs[1:], out_specs=P("data"))
+                    name: jax.shard_map(
+                        linen_forward(case, library.linen, **options),
+                        mesh=mesh,
+                        in_specs=specs[1:],
+                        out_specs=P("data"),
+                    )
                     for name, library in LIBRARIES.items()
                 }
             if mode == "explicit" and case.norm == "group":  # Flax's fails on explicit axes
@@ -152,7 +162,10 @@ def whitening(wanted):
     for case in filter(wanted, [Case("batch", (32, 28, 28, 64)), Case("batch", (256, 512))]):
         for size, method in ((16, "zca"), (64, "zca"), (64, "newton")):
             options = {"num_groups": case.channels // size, "method": method}
-            forwards = {"jaxnorm": lambda *a, o=options: jn.decorrelated_batch_norm(*a, **o)[0], "batch norm": _function(case)}
+            forwards = {
+                "jaxnorm": lambda *a, o=options: jn.decorrelated_batch_norm(*a, **o)[0],
+                "batch norm": _function(case),
+            }
             yield record(case, f"{method} step, groups of {size}", compare(_steps(forwards), *arrays(case)))
 
 

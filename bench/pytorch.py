@@ -44,7 +44,11 @@ def _layouts(case):
     yield dy, x.requires_grad_(), *parameters
     if image:
         other = torch.channels_last if case.first else torch.contiguous_format
-        yield dy.contiguous(memory_format=other), x.detach().contiguous(memory_format=other).requires_grad_(), *parameters
+        yield (
+            dy.contiguous(memory_format=other),
+            x.detach().contiguous(memory_format=other).requires_grad_(),
+            *parameters,
+        )
 
 
 def _infer(forward, _, *args):

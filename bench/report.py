@@ -80,7 +80,9 @@ def plot(results, path):
     axes.set_yticks(range(len(rows)), [row["case"] for row in rows])
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}×")
-    axes.set(xlabel="Speed of forward + backward, against Flax", ylim=(len(rows), -1), title=results["machine"]["device"])
+    axes.set(
+        xlabel="Speed of forward + backward, against Flax", ylim=(len(rows), -1), title=results["machine"]["device"]
+    )
     axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=5)
     figure.savefig(path, dpi=110)

@@ -26,7 +26,9 @@ class Block(nnx.Module):
     def __init__(self, weights, name, stride):
         self.first = _conv_and_norm(weights, f"{name}.conv1", f"{name}.bn1", stride)
         self.second = _conv_and_norm(weights, f"{name}.conv2", f"{name}.bn2", 1)
-        self.shortcut = _conv_and_norm(weights, f"{name}.downsample.0", f"{name}.downsample.1", 2) if stride == 2 else nnx.identity
+        self.shortcut = (
+            _conv_and_norm(weights, f"{name}.downsample.0", f"{name}.downsample.1", 2) if stride == 2 else nnx.identity
+        )
 
     def __call__(self, x):
         return nnx.relu(self.second(nnx.relu(self.first(x))) + self.shortcut(x))

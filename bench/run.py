@@ -49,7 +49,9 @@ def machine():
         model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
         device = f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores"
     packages = [name for name in ("jax", "flax", "numba", "torch") if importlib.util.find_spec(name)]
-    return {"device": device, "python": platform.python_version()} | {p: importlib.metadata.version(p) for p in packages}
+    return {"device": device, "python": platform.python_version()} | {
+        p: importlib.metadata.version(p) for p in packages
+    }
 
 
 def in_new_process(function, *args):
@@ -82,7 +84,9 @@ def main():
                 row["values"] |= theirs.get((row["case"], row["what"]), {})
         elif rows:
             suites[name] = rows
-        (args.out / "results.json").write_text(json.dumps(results, ensure_ascii=False).replace('{"case"', '\n{"case"'), "utf-8")
+        (args.out / "results.json").write_text(
+            json.dumps(results, ensure_ascii=False).replace('{"case"', '\n{"case"'), "utf-8"
+        )
         (args.out / "results.md").write_text(report.markdown(results), "utf-8")
     if "norms" in suites:
         report.plot(results, args.out / "results.png")

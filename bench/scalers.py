@@ -23,7 +23,13 @@ PAIRS = {
     "whiten": (_fit_transform(partial(jn.scalers.whiten, method="pca")), partial(decomposition.PCA, whiten=True)),
     "unit_norm": (jn.unit_norm, preprocessing.Normalizer),
 }
-TABLES = [((500, 20), "float64"), ((500, 20), "float32"), ((30_000, 50), "float64"), ((200_000, 64), "float32"), ((2_000_000, 64), "float32")]
+TABLES = [
+    ((500, 20), "float64"),
+    ((500, 20), "float32"),
+    ((30_000, 50), "float64"),
+    ((200_000, 64), "float32"),
+    ((2_000_000, 64), "float32"),
+]
 
 
 def _peak_bytes(run):
@@ -40,7 +46,15 @@ def scalers(wanted):
         x = np.random.default_rng(0).standard_normal(shape, dtype) + 3 if any(map(wanted, cases.values())) else None
         for name, (ours, theirs) in PAIRS.items():
             if wanted(cases[name]):
-                runs = {"jaxnorm": partial(ours, x), "scikit-learn": lambda x=x, theirs=theirs: theirs().fit_transform(x)}
+                runs = {
+                    "jaxnorm": partial(ours, x),
+                    "scikit-learn": lambda x=x, theirs=theirs: theirs().fit_transform(x),
+                }
                 yield record(cases[name], "fit and transform", race(runs, rounds=5))
                 if shape[0] == 200_000 and name != "unit_norm":  # which allocates in XLA, unseen by tracemalloc
-                    yield record(cases[name], "peak memory", {k: _peak_bytes(run) / x.nbytes for k, run in runs.items()}, "× input")
+                    yield record(
+                        cases[name],
+                        "peak memory",
+                        {k: _peak_bytes(run) / x.nbytes for k, run in runs.items()},
+                        "× input",
+                    )

@@ -26,6 +26,8 @@ def startup(wanted):
     """With an empty kernel cache, then with the cache that this left."""
     with tempfile.TemporaryDirectory() as cache:
         for case in filter(wanted, ("first process", "later process")):
-            output = subprocess.check_output([sys.executable, "-c", _CHILD], env=os.environ | {"NUMBA_CACHE_DIR": cache})
+            output = subprocess.check_output(
+                [sys.executable, "-c", _CHILD], env=os.environ | {"NUMBA_CACHE_DIR": cache}
+            )
             for what, seconds in zip(("import", "first forward", "first backward"), json.loads(output), strict=True):
                 yield record(case, what, {"jaxnorm": seconds})

@@ -2,10 +2,10 @@
 
 import operator
 from collections.abc import Sequence
-from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 
 from jaxnorm._inputs import check_numeric
@@ -13,6 +13,7 @@ from jaxnorm._inputs import check_numeric
 Axis = int | Sequence[int]
 Axes = tuple[int, ...]
 Shape = tuple[int, ...]
+WHOLE, REAL = (int, np.integer), (int, float, np.integer, np.floating)
 
 
 def others(rank: int, axes: Axes) -> Axes:
@@ -82,7 +83,7 @@ class Checks(NamedTuple):
             )
         return value.reshape((1,) * (len(self.shape) - value.ndim) + value.shape)
 
-    def place(self, value: Array | None, name: str, features: Axes, compact_only: bool = False) -> Array | None:
+    def place(self, value: Array | None, name: str, features: Axes, compact_only: bool = False) -> Any:
         """A parameter with one entry for each position on `features`, at x's rank."""
         if value is None:
             return None
@@ -113,12 +114,12 @@ class Checks(NamedTuple):
         return mask.astype(bool)
 
     def epsilon(self, epsilon: Any) -> None:
-        if not isinstance(epsilon, jax.core.Tracer) and not (isinstance(epsilon, Real) and epsilon >= 0):
+        if not isinstance(epsilon, jax.core.Tracer) and not (isinstance(epsilon, REAL) and epsilon >= 0):
             raise self.error(f"epsilon is {epsilon!r}, but must be 0 or more. Try 1e-5.")
 
     def groups(self, groups: int, axis: int) -> None:
         channels = self.shape[axis]
-        if not isinstance(groups, Integral) or groups < 1:
+        if not isinstance(groups, WHOLE) or groups < 1:
             raise self.error(f"the number of groups is {groups!r}. Pass a positive, static integer.")
         if channels % groups:
             last = axis == len(self.shape) - 1

@@ -31,7 +31,10 @@ class Whitening(NamedTuple):
 
 def _newton(covariance: Array, iterations: int) -> Array:
     """IterNorm's P ← (3 P − P³ Σ) / 2 on Σ / tr Σ, in the coupled form, which does not diverge by rounding."""
-    trace, identity = jnp.trace(covariance, axis1=1, axis2=2)[:, None, None], jnp.eye(covariance.shape[1], dtype=covariance.dtype)[None]
+    trace, identity = (
+        jnp.trace(covariance, axis1=1, axis2=2)[:, None, None],
+        jnp.eye(covariance.shape[1], dtype=covariance.dtype)[None],
+    )
     root, inverse = covariance / trace, identity
     for _ in range(iterations):
         step = 1.5 * identity - 0.5 * matmul(inverse, root)
@@ -52,7 +55,9 @@ def _measure(x: Array, mask: Any, groups: int, options: Options) -> tuple[Array,
         stats = across_devices(stats, *devices)
     deviation, count = (x - stats.mean) - stats.low, stats.count.max()
     inside = _by_group(deviation if mask is None else jnp.where(mask, deviation, 0), groups)
-    replicated = {"out_sharding": jax.typeof(x).sharding.update(spec=jax.P())} if any(jax.typeof(x).sharding.spec) else {}
+    replicated = (
+        {"out_sharding": jax.typeof(x).sharding.update(spec=jax.P())} if any(jax.typeof(x).sharding.spec) else {}
+    )
     products = lax.dot_general(inside, inside, ((axes, axes), ((x.ndim - 1,),) * 2), "highest", **replicated)
     if devices[0] is not None:
         products = sum_over_devices(products, *devices)
@@ -101,7 +106,11 @@ def decorrelated_batch_norm(
         deviation, mean, covariance, count = _measure(x, mask, num_groups, options)
         covariance += a["epsilon"].reshape(()) * jnp.eye(size, dtype=x.dtype)[None]
         exact: Any = plain_inverse_root if spec.implementation == "plain" else inverse_root
-        matrix = exact(covariance, jnp.zeros(covariance.shape[:2], x.dtype)) if method == "zca" else _newton(covariance, iterations)
+        matrix = (
+            exact(covariance, jnp.zeros(covariance.shape[:2], x.dtype))
+            if method == "zca"
+            else _newton(covariance, iterations)
+        )
         stats = Whitening(mean, jnp.where(count > 0, matrix, 0), count)
     elif (stats.mean.shape, stats.matrix.shape) == ((channels,), (num_groups, size, size)):
         deviation = x - lax.expand_dims(stats.mean.astype(x.dtype), range(x.ndim - 1))
@@ -112,6 +121,8 @@ def decorrelated_batch_norm(
         )
     if mask is not None:
         deviation = jnp.where(mask | (abs(deviation) < 1e30), deviation, 0)
-    white = jnp.einsum("...gi,gij->...gj", _by_group(deviation, num_groups), stats.matrix.astype(x.dtype), precision="highest")
+    white = jnp.einsum(
+        "...gi,gij->...gj", _by_group(deviation, num_groups), stats.matrix.astype(x.dtype), precision="highest"
+    )
     y = Element(white.reshape(x.shape), None, a.get("scale"), a.get("bias"), None, None, spec.activation).output()
     return jnp.moveaxis(y, -1, axis).astype(spec.dtype), stats

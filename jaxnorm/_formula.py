@@ -44,9 +44,7 @@ def _element(spec: Spec, a: Operands) -> Element:
     rstd = reciprocal_std(a["var"], a["epsilon"], a.get("count"))
     x = widen(a["x"])
     mean, low = a.get("mean"), a.get("low")
-    return Element.of(
-        x, mean, low, rstd.astype(x.dtype), a.get("scale"), a.get("bias"), a.get("mask"), spec.activation
-    )
+    return Element.of(x, mean, low, rstd.astype(x.dtype), a.get("scale"), a.get("bias"), a.get("mask"), spec.activation)
 
 
 def add(x: Array, residual: Array) -> Array:

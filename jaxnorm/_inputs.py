@@ -1,5 +1,6 @@
 """Turn what users pass into arrays, and compile each public function as one program."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -21,14 +22,8 @@ def host_array(value: Data, name: str) -> np.ndarray:
     """A numeric NumPy array at the data's own precision, with gaps as NaN."""
     array = np.asarray(value)
     if array.dtype == object and not any(isinstance(item, str | bytes) for item in array.flat):
-        try:
-            array = (
-                value.to_numpy(dtype=float, na_value=np.nan)
-                if hasattr(value, "to_numpy")
-                else array.astype(float)
-            )
-        except (TypeError, ValueError):
-            pass
+        with contextlib.suppress(TypeError, ValueError):  # what stays an object is refused below
+            array = value.to_numpy(dtype=float, na_value=np.nan) if hasattr(value, "to_numpy") else array.astype(float)
     check_numeric(array.dtype, name)
     return np.where(value.mask, np.nan, array) if isinstance(value, np.ma.MaskedArray) else array
 
@@ -54,7 +49,7 @@ def as_array(value: Data, name: str) -> Any:
         array = host_array(value, name)
     except jax.errors.TracerArrayConversionError:  # a list of traced values
         return jnp.asarray(value)
-    if array.dtype.kind in "iu" and array.itemsize == 8 and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+    if array.dtype.kind in "iu" and array.itemsize == 8 and not jax.config.jax_enable_x64:
         return array.astype(np.float32)  # JAX would wrap them to 32 bits
     return array
 

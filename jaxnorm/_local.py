@@ -1,12 +1,11 @@
 """Local response norm."""
 
-from numbers import Integral, Real
 from typing import Any
 
 from jax import Array
 
 from jaxnorm import _sharding, _window
-from jaxnorm._axes import Checks
+from jaxnorm._axes import REAL, WHOLE, Checks
 from jaxnorm._core import floating
 from jaxnorm._inputs import Data, compiled
 from jaxnorm._kernels import selected
@@ -16,10 +15,10 @@ from jaxnorm._window import Window
 
 def window_of(check: Checks, x: Array, size: Any, alpha: Any, beta: Any, k: Any, feature_axis: int) -> Window:
     axis = check.one_axis(feature_axis, "feature_axis")
-    sides = (size // 2, (size - 1) // 2) if isinstance(size, Integral) else size
-    if not (isinstance(sides, tuple) and len(sides) == 2 and all(isinstance(n, Integral) and n >= 0 for n in sides)):
+    sides = (size // 2, (size - 1) // 2) if isinstance(size, WHOLE) else size
+    if not (isinstance(sides, tuple) and len(sides) == 2 and all(isinstance(n, WHOLE) and n >= 0 for n in sides)):
         raise check.error(f"size is {size!r}. Pass a positive integer, or the channels (below, above).")
-    if not all(isinstance(value, Real) and value >= 0 for value in (alpha, beta, k)) or x.dtype.kind == "c":
+    if not all(isinstance(value, REAL) and value >= 0 for value in (alpha, beta, k)) or x.dtype.kind == "c":
         raise check.error(f"alpha={alpha}, beta={beta} and k={k} must be static and 0 or more, and x real.")
     below, above = (min(int(n), max(x.shape[axis] - 1, 0)) for n in sides)
     return Window((axis,), below, above, float(alpha), float(beta), float(k), x.dtype, selected.value)

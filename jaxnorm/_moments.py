@@ -57,7 +57,7 @@ def members(x: Array, axes: Axes, mask: Array | None) -> Array:
     dtype = jnp.finfo(wide_dtype(x.dtype)).dtype
     sizes = [jnp.asarray(x.shape[i]).astype(dtype) for i in axes if mask is None or mask.shape[i] == 1]
     count = jnp.ones((1,) * x.ndim, dtype) if mask is None else total(mask.astype(dtype), axes)
-    return math.prod(sizes, start=count)  # type: ignore[type-var,return-value]
+    return math.prod(sizes, start=count)
 
 
 def _square(x: Array) -> Array:
@@ -183,7 +183,7 @@ def across_devices(local: Statistics, axis_name: Hashable, groups: Groups = None
     """Merge each device's statistics by count, with one collective."""
     fields, tree = jax.tree.flatten(local)
     table, peers = _from_each_device(jnp.stack(jnp.broadcast_arrays(*fields)), axis_name, groups)
-    parts = tree.unflatten(jnp.split(table, len(fields), 1))
+    parts = jax.tree.unflatten(tree, jnp.split(table, len(fields), 1))
     return jax.tree.map(lambda field: field[0, 0], pool(parts, 0, peers))
 
 
@@ -248,7 +248,10 @@ class Moments:
         A set that is empty or not finite in `batch` keeps its old values.
         """
         usable = batch.usable
-        return Moments(running_average(self.mean, batch.mean, momentum, usable), running_average(self.var, batch.var, momentum, usable))
+        return Moments(
+            running_average(self.mean, batch.mean, momentum, usable),
+            running_average(self.var, batch.var, momentum, usable),
+        )
 
     @property
     def usable(self) -> Array:

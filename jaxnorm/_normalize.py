@@ -88,7 +88,9 @@ def _over_features(
 ) -> Operands:
     check = Checks.of(caller, x)
     axes = check.axes(axis)
-    if residual is not None:
+    if caller.startswith("add_"):
+        if residual is None:
+            raise TypeError(f"{caller}: residual is None. Without one, call {caller.removeprefix('add_')}.")
         if residual.shape != x.shape:
             raise check.error(f"residual has shape {residual.shape}, but x has shape {x.shape}. They must be equal.")
         dtype = jnp.result_type(floating(x), floating(residual))
@@ -151,7 +153,7 @@ def add_layer_norm(
     [-1.  1.] [1. 5.]
     """
     out = _over_features("add_layer_norm", x, residual, axis, True, epsilon, options, scale=scale, bias=bias)
-    return out["y"], out.get("total", x)
+    return out["y"], out["total"]
 
 
 @compiled
@@ -166,7 +168,7 @@ def add_rms_norm(
 ) -> tuple[Array, Array]:
     """`(rms_norm(x + residual), x + residual)` in one pass over memory."""
     out = _over_features("add_rms_norm", x, residual, axis, False, epsilon, options, scale=scale)
-    return out["y"], out.get("total", x)
+    return out["y"], out["total"]
 
 
 def _within_sample(check: Checks, features: Axes) -> Axes:
@@ -240,8 +242,10 @@ def given_statistics(check: Checks, features: Axes, stats: Moments) -> Operands:
     if not isinstance(stats, Moments):
         raise TypeError(f"{check.caller}: stats is a {type(stats).__name__}. Pass jaxnorm.Moments(mean, var).")
     shape = collapsed(check.shape, others(len(check.shape), features))
-    fields = {
-        name: value if name == "count" and value.ndim == 0 else check.place(value, f"stats.{name}", features, compact_only=True)
+    fields: Operands = {
+        name: value
+        if name == "count" and value.ndim == 0
+        else check.place(value, f"stats.{name}", features, compact_only=True)
         for name, value in vars(stats).items()
         if value is not None
     }

@@ -17,7 +17,9 @@ def _direction_and_length(x: Array, axes: Axes, order: float) -> tuple[Array, Ar
     """x / ‖x‖, and ‖x‖ as two factors. Dividing by the first, the largest entry, keeps the squares in range."""
     peak = lax.stop_gradient(jnp.max(abs(x), axes, keepdims=True, initial=0))
     empty = peak == 0
-    peak = jnp.where(empty, 1, jnp.minimum(peak, 2.0**120 if x.itemsize == 4 else 2.0**1000))  # 1 / peak must not underflow
+    peak = jnp.where(
+        empty, 1, jnp.minimum(peak, 2.0**120 if x.itemsize == 4 else 2.0**1000)
+    )  # 1 / peak must not underflow
     x = rounded(x / peak)  # or XLA would divide once, by a product that overflows
     size = abs(x) if order != 2 else (x * x.conj()).real
     size = jnp.max(size, axes, keepdims=True, initial=0) if order == jnp.inf else size.sum(axes, keepdims=True)

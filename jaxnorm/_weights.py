@@ -12,7 +12,9 @@ from jaxnorm._normalize import normalize
 
 
 @compiled
-def weight_standardization(kernel: Data, scale: Data = None, *, feature_axis: Axis = -1, epsilon: float = 1e-5) -> Array:
+def weight_standardization(
+    kernel: Data, scale: Data = None, *, feature_axis: Axis = -1, epsilon: float = 1e-5
+) -> Array:
     """Give each output feature's weights mean 0 and standard deviation `scale`. Qiao et al. 2019, arXiv:1903.10520.
 
     >>> print(jn.weight_standardization([[1.0], [5.0]]).round(3).T)

@@ -5,7 +5,9 @@ from hypothesis import HealthCheck, settings
 import jaxnorm as jn
 
 jax.config.update("jax_num_cpu_devices", 4)
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 
@@ -35,3 +37,4 @@ def x64():
 
 def pytest_addoption(parser):
     parser.addoption("--pretrained", action="store_true", help="also run the tests that download a model")
+    parser.addoption("--notebooks", action="store_true", help="also run the notebooks, at a reduced size")

@@ -30,7 +30,11 @@ def test_the_papers_six_equations_one_at_a_time(x64):
     d_var = backward.d_var(g, x, mean, var)
     d_mean = backward.d_mean(g, d_var, x, mean, var)
     dx = backward.d_x(g, d_var, d_mean, x, mean, var)
-    assert_close((g, backward.d_scale(dy, x_hat), backward.d_bias(dy)), jax.grad(from_x_hat, (0, 1, 2))(x_hat, scale, bias), 1e-10)
+    assert_close(
+        (g, backward.d_scale(dy, x_hat), backward.d_bias(dy)),
+        jax.grad(from_x_hat, (0, 1, 2))(x_hat, scale, bias),
+        1e-10,
+    )
     assert_close((d_var, d_mean), (jax.grad(from_var)(var), jax.grad(from_mean)(mean)), 1e-10)
     assert_close(dx, jax.grad(lambda x: from_mean(x.mean(0, keepdims=True), x))(x), 1e-10)
     assert_close(dx, backward.normalize(dy, x, scale, axis=0, epsilon=1e-5).x, 1e-10)
@@ -56,7 +60,9 @@ def test_inference(x64):
 
 def test_a_wrong_formula_is_caught_in_its_own_argument():
     def forgets_the_mean(dy, x, scale):
-        return backward.normalize(dy, x, scale, axis=-1, center=False).x, backward.normalize(dy, x, scale, axis=-1).scale
+        return backward.normalize(dy, x, scale, axis=-1, center=False).x, backward.normalize(
+            dy, x, scale, axis=-1
+        ).scale
 
     errors = jn.check_gradients(jn.layer_norm, forgets_the_mean, normal(4, 8), normal(8, seed=1))
     assert errors["x"] > 0.01

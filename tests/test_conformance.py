@@ -28,7 +28,10 @@ def test_float32(implementation, norm, shape):
 def test_the_named_implementation_is_in_the_program(implementation, norm):
     train, arrays = partial(step, norm), norm.arrays((3, 5, 7, 38))
     choices = jn.explain(train, *arrays)
-    assert {(c.operation, c.implementation) for c in choices} == {("forward", implementation), ("backward", implementation)}
+    assert {(c.operation, c.implementation) for c in choices} == {
+        ("forward", implementation),
+        ("backward", implementation),
+    }
     calls = jax.jit(train).lower(*arrays).as_text().count("custom_call")
     assert calls == 0 if implementation == "xla" else calls >= 2
 
@@ -40,7 +43,9 @@ def test_float64(implementation, x64, norm):
 
 
 @pytest.mark.parametrize(
-    ("norm", "dtype"), [(n, "bfloat16") for n in (*FAMILIES, Norm("rms"))] + [(FIVE[0], "float16"), (FIVE[2], "float16")], ids=str
+    ("norm", "dtype"),
+    [(n, "bfloat16") for n in (*FAMILIES, Norm("rms"))] + [(FIVE[0], "float16"), (FIVE[2], "float16")],
+    ids=str,
 )
 def test_half_precision_is_rounded_once(implementation, norm, dtype):
     arrays = norm.arrays((3, 41, 38), dtype)

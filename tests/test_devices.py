@@ -88,7 +88,9 @@ def test_axis_index_groups(mode):
 
 def test_bad_index_groups():
     with pytest.raises(ValueError, match="exactly once"):
-        jax.vmap(partial(jn.layer_norm, axis_name="d", axis_index_groups=[[0, 1], [1, 2]]), axis_name="d")(jnp.ones((4, 2)))
+        jax.vmap(partial(jn.layer_norm, axis_name="d", axis_index_groups=[[0, 1], [1, 2]]), axis_name="d")(
+            jnp.ones((4, 2))
+        )
 
 
 def test_merged_moments_are_replicated(implementation):
@@ -141,7 +143,9 @@ def test_sharded_jit(kind, spec, norm):
     dy, x, scale, bias = norm.arrays((32, 12, 24))
     for mask in (None, *(valid(counts, 0) for counts in COUNTS)):
         context = jax.set_mesh if mask is None else contextlib.nullcontext
-        program, choices = sharded_step(Norm(norm.kind, groups=4), mesh_of(kind), spec, (dy, x + 1e4, scale, bias), mask, context)
+        program, choices = sharded_step(
+            Norm(norm.kind, groups=4), mesh_of(kind), spec, (dy, x + 1e4, scale, bias), mask, context
+        )
         assert not MOVES.search(program)
         kernels = {c.operation for c in choices if c.implementation == "cpu"}
         assert kernels == ({"forward", "backward"} if kind == AxisType.Explicit else set())
@@ -155,7 +159,9 @@ def test_groups_that_straddle_devices(kind, groups):
     assert not MOVES.search(program)
 
 
-@pytest.mark.parametrize("kinds", [(AxisType.Explicit,) * 2, (AxisType.Explicit, AxisType.Auto), (AxisType.Auto,) * 2], ids=str)
+@pytest.mark.parametrize(
+    "kinds", [(AxisType.Explicit,) * 2, (AxisType.Explicit, AxisType.Auto), (AxisType.Auto,) * 2], ids=str
+)
 @pytest.mark.parametrize("norm", [FIVE[0], FIVE[2]], ids=str)
 def test_two_mesh_axes(kinds, norm):
     program, _ = sharded_step(norm, mesh_of(*kinds), P("d", "m"), norm.arrays((32, 12, 24)), context=jax.set_mesh)
@@ -177,7 +183,9 @@ def test_transformations_with_explicit_axes(use):
             unfused = lambda x, r: (FIVE[0].reference(x + r, scale), x + r)  # noqa: E731
             return step(partial(jn.add_layer_norm, scale=scale, epsilon=1e-5) if f is norm else unfused, (dy, x), x, dy)
         if use == "partly manual" and f is norm:
-            f = jax.shard_map(partial(norm, axis_name="d"), in_specs=(P("d"), P(), P()), out_specs=P("d"), axis_names={"d"})
+            f = jax.shard_map(
+                partial(norm, axis_name="d"), in_specs=(P("d"), P(), P()), out_specs=P("d"), axis_names={"d"}
+            )
         return step(f, dy, x, scale, bias)
 
     want = in_float64(partial(run, norm.reference), dy, x)

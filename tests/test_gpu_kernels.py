@@ -54,7 +54,10 @@ def test_auto_takes_the_xla_path_on_accelerators(norm, platform):
 def test_every_other_function_lowers(platform):
     def everything(x):
         stats = jn.moments(x, axis=0).merge(jn.moments(x, axis=0, mask=x > 0))
-        fits = [getattr(jn.scalers, name) for name in ("zscore", "minmax", "meannorm", "maxabs", "robust", "log", "clip", "whiten")]
+        fits = [
+            getattr(jn.scalers, name)
+            for name in ("zscore", "minmax", "meannorm", "maxabs", "robust", "log", "clip", "whiten")
+        ]
         results = [fit(x)(x) for fit in fits] + [jn.normalize(x, axis=(0, 1)), jn.batch_norm(x, stats=stats)]
         results += [f(x) for f in (jn.unit_norm, jn.local_response_norm, jn.weight_norm, jn.weight_standardization)]
         results += [jn.add_layer_norm(x, x), jn.add_rms_norm(x, x), jn.backward.normalize(x, x, axis=0)]
@@ -124,6 +127,8 @@ def test_values_in_the_interpreter(interpret, norm, shape, dtype, activation):
 @needs_mosaic
 def test_residual_and_per_sample_parameters_in_the_interpreter(interpret):
     (dy, d_total, x, residual), (scale, bias) = jnp.asarray(normal(4, 2, 9, 100)), normal(2, 2, 1, 100, seed=1)
-    out = interpret(partial(jn.add_layer_norm, epsilon=EPSILON), {"d_y": dy, "d_total": d_total}, x, residual, scale, bias)
+    out = interpret(
+        partial(jn.add_layer_norm, epsilon=EPSILON), {"d_y": dy, "d_total": d_total}, x, residual, scale, bias
+    )
     want = true_step(lambda x, *p: (plain(x, *p, axis=-1, xp=jnp), x), (dy, d_total), x + residual, scale, bias)
     assert_close([out[name] for name in ("y", "total", "d_x", "d_scale", "d_bias")], want)

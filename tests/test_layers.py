@@ -86,7 +86,9 @@ class Layer:
 
 
 @apis
-@pytest.mark.parametrize(("name", "features", "options"), CASES, ids=lambda v: ",".join(v) if isinstance(v, dict) else None)
+@pytest.mark.parametrize(
+    ("name", "features", "options"), CASES, ids=lambda v: ",".join(v) if isinstance(v, dict) else None
+)
 def test_same_as_flax(api, name, features, options):
     ours, theirs = (Layer(api, name, features, library=library, **options) for library in (jaxnorm, flax))
     assert isinstance(ours.module, type(theirs.module))
@@ -114,7 +116,9 @@ def test_dtypes_follow_flax(api, name):
 def test_positional_fields_and_signatures_are_flaxs():
     assert jaxnorm.linen.GroupNorm(4, None, 0.1).epsilon == 0.1
     for name in PLAIN:
-        ours, theirs = (inspect.signature(getattr(library.nnx, name).__call__).parameters for library in (jaxnorm, flax))
+        ours, theirs = (
+            inspect.signature(getattr(library.nnx, name).__call__).parameters for library in (jaxnorm, flax)
+        )
         assert [(p.name, p.kind) for p in ours.values()] == [(p.name, p.kind) for p in theirs.values()]
 
 
@@ -154,7 +158,9 @@ def test_optax_trains_the_parameters_and_not_the_statistics():
 
     for _ in range(30):
         train(layer, optimizer)
-    assert_close((layer.scale[...], layer.bias[...], layer.mean[...]), (np.full(8, 3), np.full(8, -1), X.mean((0, 1, 2))))
+    assert_close(
+        (layer.scale[...], layer.bias[...], layer.mean[...]), (np.full(8, 3), np.full(8, -1), X.mean((0, 1, 2)))
+    )
 
 
 @apis

@@ -32,7 +32,9 @@ def test_values_and_gradient(implementation, shape, axis, size, sides):
 def test_float64_and_other_constants(implementation, x64):
     dy, x = np.float64(normal(2, 5, 20)) * np.logspace(-4, 4, 5)[:, None]
     options = {"alpha": 2.0, "beta": 1.3, "k": 1e-3}
-    assert_close(step(partial(jn.local_response_norm, **options), dy, x), true_step(partial(reference, **options), dy, x), 1e-10)
+    assert_close(
+        step(partial(jn.local_response_norm, **options), dy, x), true_step(partial(reference, **options), dy, x), 1e-10
+    )
 
 
 def test_nothing_overflows_silently(implementation):

@@ -144,7 +144,15 @@ def test_data_as_people_hold_it(name):
     whole = np.round(5 * X).astype(int)
     whole[:, 2] = whole[:, 2] > 0
     table = pd.DataFrame(whole).astype({0: "Int64", 1: "float32", 2: bool})
-    for held in (whole, whole.tolist(), np.int8(whole), np.float16(whole), jnp.asarray(whole), np.asfortranarray(whole), table):
+    for held in (
+        whole,
+        whole.tolist(),
+        np.int8(whole),
+        np.float16(whole),
+        jnp.asarray(whole),
+        np.asfortranarray(whole),
+        table,
+    ):
         assert_close(fit(held)(held), formula(np.float64(whole)), 1e-3 if np.asarray(held).dtype == "float16" else 1e-5)
     table.iloc[3, 0] = pd.NA
     assert_same(fit(table)(table), formula(table.to_numpy(float, na_value=np.nan)))
@@ -175,7 +183,10 @@ def test_large_inputs_are_read_in_chunks():
 PEERS = {
     "zscore": (scalers.zscore, preprocessing.StandardScaler),
     "uncentred": (partial(scalers.zscore, center=False), partial(preprocessing.StandardScaler, with_mean=False)),
-    "minmax": (partial(scalers.minmax, feature_range=(-1, 3), clip=True), partial(preprocessing.MinMaxScaler, (-1, 3), clip=True)),
+    "minmax": (
+        partial(scalers.minmax, feature_range=(-1, 3), clip=True),
+        partial(preprocessing.MinMaxScaler, (-1, 3), clip=True),
+    ),
     "maxabs": (scalers.maxabs, preprocessing.MaxAbsScaler),
     "robust": (scalers.robust, preprocessing.RobustScaler),
 }
@@ -212,12 +223,16 @@ def test_whitening_as_scikit_learn(table):
 def test_cholesky_and_pca(wrap):
     want = np.linalg.solve(np.linalg.cholesky(np.cov(X.T, bias=True)), (X - X.mean(0)).T).T
     assert_close(wrap(partial(scalers.whiten, method="cholesky"))(X)(X), want)
-    assert_close(wrap(partial(scalers.whiten, method="pca", ddof=1))(X)(X), decomposition.PCA(whiten=True).fit_transform(X))
+    assert_close(
+        wrap(partial(scalers.whiten, method="pca", ddof=1))(X)(X), decomposition.PCA(whiten=True).fit_transform(X)
+    )
 
 
 def test_a_pipeline_with_column_names():
     table = pd.DataFrame(X, columns=["a", "b", "c"])
-    peer = pipeline.make_pipeline(preprocessing.RobustScaler(unit_variance=True), preprocessing.MinMaxScaler()).fit(table)
+    peer = pipeline.make_pipeline(preprocessing.RobustScaler(unit_variance=True), preprocessing.MinMaxScaler()).fit(
+        table
+    )
     assert_close(scalers.from_sklearn(peer)(table), peer.transform(table))
     with pytest.raises(ValueError, match="another order"):
         scalers.from_sklearn(peer)(table[["b", "a", "c"]])

@@ -38,7 +38,9 @@ def test_a_column_that_is_constant_but_for_rounding(fit):
 
 
 @both
-@pytest.mark.parametrize(("unit", "dtype"), [(1e-7, "float32"), (1e-30, "float32"), (2e4, "float16"), (1e38, "float32")])
+@pytest.mark.parametrize(
+    ("unit", "dtype"), [(1e-7, "float32"), (1e-30, "float32"), (2e4, "float16"), (1e38, "float32")]
+)
 @pytest.mark.parametrize("fit", [*CENTRED[:4], scalers.maxabs])
 def test_tiny_and_overflowing_ranges(fit, wrap, unit, dtype):
     x = column([-3, -1, 0, 3], "float64")
@@ -125,7 +127,9 @@ def test_whitening_gradient_at_equal_eigenvalues(x64, method):
     def loss(x):
         return jnp.vdot(scalers.whiten(x, method=method)(x), weights)
 
-    assert_close(np.vdot(jax.grad(loss)(x), direction), (loss(x + 1e-6 * direction) - loss(x - 1e-6 * direction)) / 2e-6, 1e-6)
+    assert_close(
+        np.vdot(jax.grad(loss)(x), direction), (loss(x + 1e-6 * direction) - loss(x - 1e-6 * direction)) / 2e-6, 1e-6
+    )
 
 
 @pytest.mark.parametrize("order", [1, 2, np.inf])
@@ -175,7 +179,10 @@ TABLE = pd.DataFrame({"age": [30, 40], "pay": [1.0, 2.0]})
     ("call", "message"),
     [
         (lambda: scalers.zscore(TABLE.assign(city=["Oslo", "Lima"])), "column 'city'.*not numeric"),
-        *((partial(fit, TABLE.assign(pay=[1, np.inf])), "column 'pay' holds infinity") for fit in (*CENTRED, scalers.maxabs)),
+        *(
+            (partial(fit, TABLE.assign(pay=[1, np.inf])), "column 'pay' holds infinity")
+            for fit in (*CENTRED, scalers.maxabs)
+        ),
         (lambda: scalers.zscore(TABLE).update([[1, -np.inf]]), "'pay' holds infinity"),
         (lambda: scalers.zscore([1e300]), "beyond float32"),
         (lambda: scalers.minmax(TABLE[:0]), "no rows"),

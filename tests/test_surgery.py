@@ -21,7 +21,9 @@ class Net(nnx.Module):
 
     def __init__(self, wiring, library=nnx, layer=None, **options):
         rngs = nnx.Rngs(0)
-        self.norm = library.BatchNorm(4, scale_init=nnx.initializers.normal(1), bias_init=nnx.initializers.ones, rngs=rngs, **options)
+        self.norm = library.BatchNorm(
+            4, scale_init=nnx.initializers.normal(1), bias_init=nnx.initializers.ones, rngs=rngs, **options
+        )
         self.layer = layer or nnx.Linear(4, 4, bias_init=nnx.initializers.ones, rngs=rngs)
         self.other = nnx.Linear(4, 4, rngs=rngs)
         self.norm.mean[...], self.norm.var[...] = jnp.arange(4.0), jnp.array([1e-7, 1, 2, 3])
@@ -36,7 +38,9 @@ def simple(m, x):
 
 
 def snapshot(model):
-    return nnx.graphdef(model), [np.asarray(a).tobytes() for a in jax.tree.leaves(nnx.state(model, nnx.Not(nnx.RngKey)))]
+    return nnx.graphdef(model), [
+        np.asarray(a).tobytes() for a in jax.tree.leaves(nnx.state(model, nnx.Not(nnx.RngKey)))
+    ]
 
 
 def check_fold(model, folds):
@@ -52,7 +56,9 @@ def check_fold(model, folds):
 @libraries
 @pytest.mark.parametrize("groups", [1, 2, 4])
 def test_fold_convolutions(library, groups):
-    check_fold(Net(simple, library, nnx.Conv(4, 4, 3, feature_group_count=groups, use_bias=False, rngs=nnx.Rngs(1))), True)
+    check_fold(
+        Net(simple, library, nnx.Conv(4, 4, 3, feature_group_count=groups, use_bias=False, rngs=nnx.Rngs(1))), True
+    )
 
 
 def sows(m, x):
@@ -148,7 +154,9 @@ def test_recalibrate(library, options, capsys):
     before, new = snapshot(model), recalibrate(model, iter(BATCHES))
     assert snapshot(model) == before
     assert nnx.graphdef(new) == before[0]
-    assert_close((new.norm.mean[...], new.norm.var[...]), (model.layer(SEEN).mean((0, 1)), model.layer(SEEN).var((0, 1))))
+    assert_close(
+        (new.norm.mean[...], new.norm.var[...]), (model.layer(SEEN).mean((0, 1)), model.layer(SEEN).var((0, 1)))
+    )
     assert "recalibrate" in capsys.readouterr().err
 
 
@@ -157,7 +165,9 @@ def test_linen_recalibrate_and_fold(library):
     class Model(nn.Module):
         @nn.compact
         def __call__(self, x, train=False):
-            x = library.BatchNorm(not train, name="first", scale_init=nn.initializers.normal(1))(nn.Dense(3, name="dense")(x))
+            x = library.BatchNorm(not train, name="first", scale_init=nn.initializers.normal(1))(
+                nn.Dense(3, name="dense")(x)
+            )
             return x, library.BatchNorm(not train, name="second")(x)
 
     variables = Model().init(jax.random.key(0), X)
@@ -167,5 +177,7 @@ def test_linen_recalibrate_and_fold(library):
     hidden = SEEN @ dense["kernel"]
     assert_close(stats["first"], {"mean": hidden.mean((0, 1)), "var": hidden.var((0, 1))})
     assert_close(stats["second"]["var"], new["params"]["first"]["scale"] ** 2, 1e-4)
-    kernel, bias = jaxnorm.linen.fold(dense["kernel"], dense["bias"], new["params"]["first"], stats["first"], epsilon=1e-5)
+    kernel, bias = jaxnorm.linen.fold(
+        dense["kernel"], dense["bias"], new["params"]["first"], stats["first"], epsilon=1e-5
+    )
     assert_close(X @ kernel + bias, Model().apply(new, X)[0])

@@ -46,7 +46,10 @@ def test_newton_is_iternorms_iteration():
 
 def test_gradients(x64):
     forward = partial(whiten, num_groups=2, activation="silu")
-    assert max(jn.check_gradients(forward, lambda *a: step(forward, *a)[1:], *map(np.float64, (X, SCALE, BIAS))).values()) < 1e-10
+    assert (
+        max(jn.check_gradients(forward, lambda *a: step(forward, *a)[1:], *map(np.float64, (X, SCALE, BIAS))).values())
+        < 1e-10
+    )
     assert jn.check_gradients(plain_inverse_root, jn.backward.inverse_root, covariance(X))["covariance"] < 1e-10
     x, (dy, direction) = np.array([[1.0, 0], [-1, 0], [0, 1], [0, -1]]), np.float64(normal(2, 4, 2))
     central = np.vdot(dy, whiten(x + 1e-6 * direction) - whiten(x - 1e-6 * direction)) / 2e-6
@@ -64,10 +67,18 @@ def test_masks_and_devices(method):
     x, dy, valid = np.where(mask, X, np.nan), normal(*X.shape, seed=3) * mask, mask[..., 0]
     forward = partial(whiten, method=method)
     want = step(forward, dy[valid], X[valid], SCALE, BIAS)
-    variants = [partial(forward, mask=mask), lambda x, *p: jax.vmap(lambda x, m: forward(x, *p, mask=m, axis_name="d"), axis_name="d")(x, mask)]
+    variants = [
+        partial(forward, mask=mask),
+        lambda x, *p: jax.vmap(lambda x, m: forward(x, *p, mask=m, axis_name="d"), axis_name="d")(x, mask),
+    ]
     if jax.device_count() >= 4:
         mesh = jax.make_mesh((4,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
-        local = jax.shard_map(lambda x, m, *p: forward(x, *p, mask=m, axis_name="d"), mesh=mesh, in_specs=(P("d"), P("d"), P(), P()), out_specs=P("d"))
+        local = jax.shard_map(
+            lambda x, m, *p: forward(x, *p, mask=m, axis_name="d"),
+            mesh=mesh,
+            in_specs=(P("d"), P("d"), P(), P()),
+            out_specs=P("d"),
+        )
         variants.append(lambda x, *p: local(x, mask, *p))
     for variant in variants:
         y, dx, *rest = map(np.asarray, jax.jit(partial(step, variant))(dy, x, SCALE, BIAS))
@@ -84,14 +95,22 @@ def test_index_groups():
 
 def test_both_layers_keep_running_statistics():
     options = {"num_groups": 2, "momentum": 0.0}
-    layer, module = jaxnorm.nnx.DecorrelatedBatchNorm(6, rngs=nnx.Rngs(0), **options), jaxnorm.linen.DecorrelatedBatchNorm(**options)
+    layer, module = (
+        jaxnorm.nnx.DecorrelatedBatchNorm(6, rngs=nnx.Rngs(0), **options),
+        jaxnorm.linen.DecorrelatedBatchNorm(**options),
+    )
     variables, want = module.init(jax.random.key(0), X, False), whiten(X, num_groups=2)
     for x in (X, X[:0], X * np.nan):
         layer(x)
         variables |= module.apply(variables, x, False, mutable="batch_stats")[1]
     frozen = jaxnorm.nnx.freeze(layer)
     layer.eval()
-    got = layer(X[:1]), nnx.view(layer, use_running_average=True)(X[:1]), frozen(X[:1]), module.apply(variables, X[:1], True)
+    got = (
+        layer(X[:1]),
+        nnx.view(layer, use_running_average=True)(X[:1]),
+        frozen(X[:1]),
+        module.apply(variables, X[:1], True),
+    )
     assert_close(got, [want[:1]] * 4)
 
 

@@ -19,7 +19,10 @@ def main(port, rank, count):
     if count > 1:
         jax.distributed.initialize(f"127.0.0.1:{port}", count, rank, coordinator_bind_address=f"127.0.0.1:{port}")
     mesh = jax.make_mesh((count,), ("hosts",), axis_types=(jax.sharding.AxisType.Auto,))
-    x = np.random.default_rng(0).normal(size=(sum(SHARES), 6)).astype("float32") + np.arange(17, dtype="float32")[:, None]
+    x = (
+        np.random.default_rng(0).normal(size=(sum(SHARES), 6)).astype("float32")
+        + np.arange(17, dtype="float32")[:, None]
+    )
     if count > 1:
         x = np.split(x, [SHARES[0]])[rank]
         x = np.pad(x, ((0, max(SHARES) - len(x)), (0, 0)), constant_values=np.nan)

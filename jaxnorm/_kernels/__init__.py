@@ -62,7 +62,7 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Cho
 
     def call(arrays: dict[int, Any]) -> Any:
         # A layer is rebuilt inside the trace, so that it may update its copy's state.
-        function, args, kwargs = tree.unflatten([arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
+        function, args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
         return function(*args, **kwargs)
 
     choices: list[Choice] = []
@@ -110,7 +110,9 @@ def _kernel(operation: str, spec: Spec, types: Operands, results: Operands, site
     return importlib.import_module(f"jaxnorm._kernels.{name}").kernel(operation, spec, types, results)
 
 
-def choose(operation: str, formula: Any, spec: Any, types: Operands, results: Operands, site: Site) -> Callable[[Spec, Operands], Operands]:
+def choose(
+    operation: str, formula: Any, spec: Any, types: Operands, results: Operands, site: Site
+) -> Callable[[Spec, Operands], Operands]:
     """The function that a pass is lowered from."""
     run, name, reason = formula, "xla", "asked for by name"
     if spec.implementation != "xla":

@@ -1,25 +1,25 @@
 """Batch norm and its decorrelated form, with their running statistics."""
 
-from numbers import Integral
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorm import _normalize
-from jaxnorm._axes import Axes, Axis, Checks, others
+from jaxnorm._axes import WHOLE, Axes, Axis, Checks, others
 from jaxnorm._decorrelate import Whitening, decorrelated_batch_norm
 from jaxnorm._inputs import compiled
 from jaxnorm._layers.stateless import compact, result_dtype, shared
 from jaxnorm._moments import Moments, Statistics, pool, widen
 
 # The options that Flax's layer lacks, with the defaults that make ours equal to it.
-EXTRAS = {"unbiased": False, "ghost_batch_size": None, "renorm": False, "r_max": 3.0, "d_max": 5.0}
+EXTRAS: dict[str, Any] = {"unbiased": False, "ghost_batch_size": None, "renorm": False, "r_max": 3.0, "d_max": 5.0}
 
 
 def _ghost_batches(check: Checks, features: Axes, size: Any, x: Array, mask: Any) -> tuple[Array, Any]:
     """x and the mask, with a new first axis that counts the ghost batches."""
-    if 0 in features or not isinstance(size, Integral) or size < 1 or len(x) % size:
+    if 0 in features or not isinstance(size, WHOLE) or size < 1 or len(x) % size:
         raise check.error(
             f"ghost_batch_size={size} does not divide the batch of {len(x)} on axis 0 of shape {x.shape}. "
             "Pick a divisor, or drop or pad (with a mask) a short last batch."
@@ -30,7 +30,9 @@ def _ghost_batches(check: Checks, features: Axes, size: Any, x: Array, mask: Any
     return x.reshape(len(x) // size, size, *x.shape[1:]), mask
 
 
-def _renormalized(scale: Any, bias: Any, batch: Moments, running: Moments, epsilon: float, r_max: float, d_max: float) -> Any:
+def _renormalized(
+    scale: Any, bias: Any, batch: Moments, running: Moments, epsilon: float, r_max: float, d_max: float
+) -> Any:
     """γ and β that make batch norm give γ · (r · x̂ + d) + β (Ioffe 2017, arXiv:1702.03275)."""
     std, batch = jnp.sqrt(running.var + epsilon), lax.stop_gradient(batch)
     r = jnp.clip(jnp.sqrt(batch.var + epsilon) / std, 1 / r_max, r_max)
@@ -40,7 +42,7 @@ def _renormalized(scale: Any, bias: Any, batch: Moments, running: Moments, epsil
     return scale * r, scale * d + (0 if bias is None else bias)
 
 
-def _only_usable(batch: Moments) -> Statistics:
+def _only_usable(batch: Any) -> Statistics:
     return Statistics(batch.mean, 0.0, batch.var, jnp.where(batch.usable, batch.count, 0))
 
 
@@ -71,7 +73,9 @@ def _batch_norm(
     running = Moments(*fields)
     check.place(running.mean, "the running mean", features, compact_only=True)
     if mode == "infer":
-        return _normalize.batch_norm(x, scale, bias, stats=running, feature_axis=features, mask=mask, **options)[0], None
+        return _normalize.batch_norm(x, scale, bias, stats=running, feature_axis=features, mask=mask, **options)[
+            0
+        ], None
 
     if ghost_batch_size is not None:
         x, mask = _ghost_batches(check, features, ghost_batch_size, x, mask)
@@ -94,7 +98,7 @@ def _batch_norm(
         parts = Statistics(union.mean[0], 0.0, var[0], union.count[0])
     batch = Moments(parts.mean, parts.var, parts.count)
     running = running.update(batch, momentum) if mode == "train" else running.merge(batch)
-    return y.reshape(check.shape), Moments(*(None if a is None else a.reshape(stored) for a in vars(running).values()))
+    return y.reshape(check.shape), jax.tree.map(lambda a: a.reshape(stored), running)
 
 
 def batch_norm(
@@ -107,9 +111,15 @@ def batch_norm(
             "init" is "train" for an example that need not fit the devices or the ghost batches.
         promote_running: Whether the statistics' dtype joins the result's.
     """
-    extras = {name: getattr(layer, name, default) for name, default in EXTRAS.items()}
-    if extras["renorm"] and isinstance(extras["r_max"], int | float) and not (extras["r_max"] >= 1 and extras["d_max"] >= 0):
+    extras: dict[str, Any] = {name: getattr(layer, name, default) for name, default in EXTRAS.items()}
+    if (
+        extras["renorm"]
+        and isinstance(extras["r_max"], int | float)
+        and not (extras["r_max"] >= 1 and extras["d_max"] >= 0)
+    ):
         raise ValueError(f"BatchNorm: r_max={layer.r_max} must be 1 or more, and d_max={layer.d_max} 0 or more.")
+    if mode == "init":
+        extras["ghost_batch_size"] = None
     return _batch_norm(
         x,
         scale,
@@ -119,20 +129,26 @@ def batch_norm(
         axis=layer.axis,
         momentum=layer.momentum,
         promote_running=promote_running,
-        **extras | ({"ghost_batch_size": None} if mode == "init" else {}),
+        **extras,
         **shared(layer, mask, mode == "init"),
     )
 
 
 @compiled
-def _decorrelated(x: Array, scale: Any, bias: Any, *, running: Whitening, infer: bool, momentum: float, dtype: Any, **options: Any) -> Any:
-    Checks.of("DecorrelatedBatchNorm", x).place(running.mean, "the running mean", (options["feature_axis"] % x.ndim,), True)
+def _decorrelated(
+    x: Array, scale: Any, bias: Any, *, running: Whitening, infer: bool, momentum: float, dtype: Any, **options: Any
+) -> Any:
+    Checks.of("DecorrelatedBatchNorm", x).place(
+        running.mean, "the running mean", (options["feature_axis"] % x.ndim,), True
+    )
     dtype = result_dtype(dtype, x, scale, bias)
     y, batch = decorrelated_batch_norm(x, scale, bias, stats=running if infer else None, dtype=dtype, **options)
     return y, None if infer else running.update(batch, momentum)
 
 
-def decorrelated(layer: Any, x: Any, scale: Any, bias: Any, mask: Any, running: Whitening, mode: str) -> tuple[Array, Any]:
+def decorrelated(
+    layer: Any, x: Any, scale: Any, bias: Any, mask: Any, running: Whitening, mode: str
+) -> tuple[Array, Any]:
     options = {name: getattr(layer, name) for name in ("momentum", "num_groups", "method", "iterations")}
     options |= shared(layer, mask, mode == "init")
     return _decorrelated(x, scale, bias, running=running, infer=mode == "infer", feature_axis=layer.axis, **options)

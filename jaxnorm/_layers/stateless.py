@@ -39,7 +39,16 @@ def shared(layer: Any, mask: Any, initializing: bool) -> dict[str, Any]:
 
 @compiled
 def _layer_norm(
-    x: Array, scale: Any, bias: Any, *, axis: Axis, feature_axes: Axis, center: bool, offset: bool, dtype: Any, **rest: Any
+    x: Array,
+    scale: Any,
+    bias: Any,
+    *,
+    axis: Axis,
+    feature_axes: Axis,
+    center: bool,
+    offset: bool,
+    dtype: Any,
+    **rest: Any,
 ) -> Array:
     check = Checks.of("LayerNorm" if center else "RMSNorm", x)
     features, dtype = check.axes(feature_axes, "feature_axes"), result_dtype(dtype, x, scale, bias)

@@ -31,6 +31,8 @@ def _tangent_transpose(cotangents: Any, x: Any, _: Any, *, spec: Window, names: 
 
 forward: Operation = Operation("local_forward", _window.forward, _like_x("y"), lambda spec, _, a: forward(spec, a))
 tangent = Operation("local_tangent", _tangent_formula, _like_x("d_y"))
-backward: Operation = Operation("local_backward", _window.backward, _like_x("d_x"), lambda spec, _, a: backward(spec, a))
+backward: Operation = Operation(
+    "local_backward", _window.backward, _like_x("d_x"), lambda spec, _, a: backward(spec, a)
+)
 ad.primitive_jvps[forward.primitive] = _forward_jvp
 ad.primitive_transposes[tangent.primitive] = _tangent_transpose

@@ -101,5 +101,3 @@ class Operation:
 
 def nonzero(names: Sequence[str], tangents: Sequence[Any]) -> Operands:
     return {name: t for name, t in zip(names, tangents, strict=True) if type(t) is not ad.Zero}
-
-

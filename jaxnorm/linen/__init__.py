@@ -5,4 +5,14 @@ from jaxnorm.linen._batch import BatchNorm, DecorrelatedBatchNorm, recalibrate
 from jaxnorm.linen._norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from jaxnorm.linen._scale import Scale
 
-__all__ = ["BatchNorm", "DecorrelatedBatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm", "Scale", "fold", "recalibrate"]
+__all__ = [
+    "BatchNorm",
+    "DecorrelatedBatchNorm",
+    "GroupNorm",
+    "InstanceNorm",
+    "LayerNorm",
+    "RMSNorm",
+    "Scale",
+    "fold",
+    "recalibrate",
+]

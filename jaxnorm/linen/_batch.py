@@ -36,7 +36,9 @@ class BatchNorm(linen.BatchNorm, kw_only=True):
         shape, mode = feature_shape(self, x, self.axis), _mode(self, use_running_average)
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
         var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
-        y, running = batch.batch_norm(self, x, *parameters(self, shape), mask, Moments(mean.value, var.value), mode, False)
+        y, running = batch.batch_norm(
+            self, x, *parameters(self, shape), mask, Moments(mean.value, var.value), mode, False
+        )
         if mode == "train":
             mean.value, var.value = running.mean, running.var
         return y
@@ -84,7 +86,9 @@ class DecorrelatedBatchNorm(linen.BatchNorm, kw_only=True):
         shape, mode = feature_shape(self, x, self.axis), _mode(self, use_running_average)
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
         matrix = self.variable("batch_stats", "matrix", batch.identities, shape[0], self.num_groups)
-        y, running = batch.decorrelated(self, x, *parameters(self, shape), mask, Whitening(mean.value, matrix.value), mode)
+        y, running = batch.decorrelated(
+            self, x, *parameters(self, shape), mask, Whitening(mean.value, matrix.value), mode
+        )
         if mode == "train":
             mean.value, matrix.value = running.mean, running.matrix
         return y
@@ -93,7 +97,11 @@ class DecorrelatedBatchNorm(linen.BatchNorm, kw_only=True):
 def _count_instead(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
     """Intercepts each batch norm, Flax's or ours, to merge its input into its statistics."""
     layer = context.module
-    if not (isinstance(layer, linen.BatchNorm) and context.method_name == "__call__" and layer.has_variable("batch_stats", "tally")):
+    if not (
+        isinstance(layer, linen.BatchNorm)
+        and context.method_name == "__call__"
+        and layer.has_variable("batch_stats", "tally")
+    ):
         return call(*args, **kwargs)
     if call.func.__qualname__ != "BatchNorm.__call__":  # a subclass's own method, on its way to ours or Flax's
         return call(*args, **kwargs)
@@ -117,12 +125,16 @@ def recalibrate(
     layers = [path[:-1] for path in old if path[-1] == "var" and (*path[:-1], "mean") in old]
     if not layers:
         raise ValueError("recalibrate: the variables hold no batch norm's 'batch_stats'.")
-    state = traverse_util.unflatten_dict(old | {(*path, "tally"): 0 * widen(jnp.asarray(old[*path, "var"])) for path in layers})
+    state = traverse_util.unflatten_dict(
+        old | {(*path, "tally"): 0 * widen(jnp.asarray(old[*path, "var"])) for path in layers}
+    )
 
     @jax.jit
     def count(variables: Any, state: Any, *args: Any) -> Any:
         with linen.intercept_methods(_count_instead):
-            return module.apply({**variables, "batch_stats": state}, *args, mutable="batch_stats", **kwargs)[1]["batch_stats"]
+            return module.apply({**variables, "batch_stats": state}, *args, mutable="batch_stats", **kwargs)[1][
+                "batch_stats"
+            ]
 
     for args in porting.each_batch(batches, progress):
         state = count(variables, state, *args)

@@ -6,4 +6,18 @@ from jaxnorm.nnx._norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from jaxnorm.nnx._scale import Scale, ScalerState
 from jaxnorm.nnx._surgery import convert, freeze, recalibrate
 
-__all__ = ["BatchNorm", "DecorrelatedBatchNorm", "Folded", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm", "Scale", "ScalerState", "convert", "fold", "freeze", "recalibrate"]
+__all__ = [
+    "BatchNorm",
+    "DecorrelatedBatchNorm",
+    "Folded",
+    "GroupNorm",
+    "InstanceNorm",
+    "LayerNorm",
+    "RMSNorm",
+    "Scale",
+    "ScalerState",
+    "convert",
+    "fold",
+    "freeze",
+    "recalibrate",
+]

@@ -45,6 +45,7 @@ class BatchNorm(Norm, nnx.BatchNorm):
     """
 
     frozen: bool = False  # set by `freeze`
+    tally: nnx.Variable  # each channel's count, only while `recalibrate` runs
 
     def __init__(
         self,
@@ -65,7 +66,7 @@ class BatchNorm(Norm, nnx.BatchNorm):
         x, mean, var, scale, bias = self._fetch(x, "mean", "var", "scale", "bias")
         if infers(self, use_running_average) and "tally" not in vars(self):
             return batch.batch_norm(self, x, scale, bias, mask, Moments(mean, var), "infer", True)[0]
-        state = [self.mean, self.var, *([self.tally] if "tally" in vars(self) else [])]  # see `recalibrate`
+        state = [self.mean, self.var, *([self.tally] if "tally" in vars(self) else [])]
         running, mode = Moments(*(variable[...] for variable in state)), "count" if state[2:] else "train"
         y, running = batch.batch_norm(self, x, scale, bias, mask, running, mode, True)
         for variable, value in zip(state, vars(running).values(), strict=False):
@@ -80,7 +81,9 @@ class BatchNorm(Norm, nnx.BatchNorm):
         return layer
 
     @classmethod
-    def from_torch(cls, state: Mapping[str, Data], *, momentum: float | None = 0.1, eps: float = 1e-5, **options: Any) -> Self:
+    def from_torch(
+        cls, state: Mapping[str, Data], *, momentum: float | None = 0.1, eps: float = 1e-5, **options: Any
+    ) -> Self:
         """From one PyTorch layer's `state_dict()` and its settings. For channels first, also pass `axis=1`."""
         return cls._from_port(porting.from_torch(state, momentum, eps), options)
 

@@ -127,9 +127,14 @@ def fold(model: M, *example_inputs: Any, **kwargs: Any) -> M:
     layers = _candidates(model)
     for linear, norm, dtype in ((layers[a], layers[b], dtype) for a, b, dtype in pairs):
         own = {name: variable[...] for name, variable in vars(norm).items() if isinstance(variable, nnx.Variable)}
-        kernel, bias = porting.fold(linear.kernel[...], None if linear.bias is None else linear.bias[...], own, own, epsilon=norm.epsilon)
+        kernel, bias = porting.fold(
+            linear.kernel[...], None if linear.bias is None else linear.bias[...], own, own, epsilon=norm.epsilon
+        )
         linear.kernel[...] = kernel
-        linear.bias, linear.use_bias = nnx.data(nnx.Param(bias) if linear.bias is None else linear.bias.replace(bias)), True
+        linear.bias, linear.use_bias = (
+            nnx.data(nnx.Param(bias) if linear.bias is None else linear.bias.replace(bias)),
+            True,
+        )
         replacement = Folded(getattr(norm, "activation", None), dtype)
         vars(norm).clear()
         become(norm, Folded)

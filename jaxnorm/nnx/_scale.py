@@ -22,6 +22,8 @@ class Scale(nnx.Module):
     a call then raises, or under `jit` gives NaN.
     """
 
+    state: nnx.Dict
+
     def __init__(self, scaler: Scaler) -> None:
         self.refit(scaler)
 

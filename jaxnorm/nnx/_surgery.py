@@ -12,7 +12,9 @@ from jaxnorm.nnx._batch import BatchNorm, DecorrelatedBatchNorm
 from jaxnorm.nnx._norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 
 M = TypeVar("M", bound=nnx.Module)
-_OURS: dict[type, type] = {getattr(nnx, cls.__name__): cls for cls in (BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm)}
+_OURS: dict[type, type] = {
+    getattr(nnx, cls.__name__): cls for cls in (BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm)
+}
 
 
 def modules(model: Any, kind: Any) -> dict[Any, Any]:
@@ -36,7 +38,7 @@ def _converted(model: M, *kinds: type) -> M:
     for theirs in kinds:
         for layer in modules(model, theirs).values():
             if not isinstance(layer, _OURS[theirs]):
-                become(layer, _our_version(type(layer), theirs))
+                become(layer, _our_version(layer.__class__, theirs))
     return model
 
 
@@ -70,7 +72,9 @@ def recalibrate(model: M, batches: Iterable[Any], *, progress: bool = True, **kw
     if not layers:
         raise ValueError("recalibrate: the model has no BatchNorm that is not frozen.")
     for layer in layers.values():
-        layer.tally = layer.mean.replace(jnp.zeros_like(layer.mean[...], jnp.promote_types(layer.mean.dtype, "float32")))
+        layer.tally = layer.mean.replace(
+            jnp.zeros_like(layer.mean[...], jnp.promote_types(layer.mean.dtype, "float32"))
+        )
 
     @nnx.jit
     def count(model: Any, *args: Any) -> None:

@@ -159,7 +159,9 @@ def maxabs(x: Data, *, axis: Axis | None = None, axis_name: Hashable = None) -> 
 
 def fractions(caller: str, quantile_range: tuple[float, float]) -> tuple[float, float]:
     if len(quantile_range) != 2 or not 0 <= quantile_range[0] < quantile_range[1] <= 100:
-        raise ValueError(f"{caller}: quantile_range is {quantile_range}. Pass two rising percentages, such as (25, 75).")
+        raise ValueError(
+            f"{caller}: quantile_range is {quantile_range}. Pass two rising percentages, such as (25, 75)."
+        )
     return quantile_range[0] / 100, quantile_range[1] / 100
 
 

@@ -20,7 +20,9 @@ def _pass_on(step: Scaler, x: Data) -> Any:
         return step(x)
     x, shape = step._read(x)
     wide = isinstance(x, np.ndarray) and (x.itemsize == 8 or x.dtype.kind in "iu")
-    return step.transform_array(x, np.dtype(np.float64) if wide else np.promote_types(result_dtype(x), np.float32)).reshape(shape)
+    return step.transform_array(
+        x, np.dtype(np.float64) if wide else np.promote_types(result_dtype(x), np.float32)
+    ).reshape(shape)
 
 
 class Chain(Scaler, kinds=("chain",)):
@@ -67,7 +69,9 @@ class Chain(Scaler, kinds=("chain",)):
         for step in self.steps[:-1]:
             steps.append(step.update(chunk, **options))
             chunk = _pass_on(step, chunk)
-        return dataclasses.replace(self, state={"steps": [*steps, self.steps[-1].update(chunk, weights=weights, **options)]})
+        return dataclasses.replace(
+            self, state={"steps": [*steps, self.steps[-1].update(chunk, weights=weights, **options)]}
+        )
 
     def merge(self, other: Self) -> Self:
         self._check_mergeable()
@@ -87,7 +91,9 @@ def chain(x: Data, *fits: Callable[[Data], Scaler]) -> Scaler:
     [0.5]
     """
     if not fits or any(isinstance(fit, Scaler) or not callable(fit) for fit in fits):
-        raise TypeError("chain: pass the data, then the functions that fit, as in chain(x, scalers.log, scalers.zscore).")
+        raise TypeError(
+            "chain: pass the data, then the functions that fit, as in chain(x, scalers.log, scalers.zscore)."
+        )
     steps = [fits[0](x)]
     for fit in fits[1:]:
         x = _pass_on(steps[-1], x)

@@ -124,7 +124,7 @@ def plain(chunk: np.ndarray) -> np.ndarray:
     if dtype.char not in "fdlLqQ":
         dtype = np.dtype(np.float32 if dtype.itemsize < 4 else np.float64)
     view = np.ascontiguousarray(chunk, dtype).view()
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 
@@ -167,7 +167,9 @@ def quantiles(rows: np.ndarray, fractions: tuple[float, ...]) -> np.ndarray:
         for j in np.flatnonzero(np.isnan(columns[:, -1])):
             count[j] = np.searchsorted(columns[j], np.nan)
         position, which = np.multiply.outer(fractions, np.maximum(count - 1, 0)), np.arange(len(columns))
-        below, above = (columns[which, round_(position).astype(int)].astype(np.longdouble) for round_ in (np.floor, np.ceil))
+        below, above = (
+            columns[which, round_(position).astype(int)].astype(np.longdouble) for round_ in (np.floor, np.ceil)
+        )
         return np.vstack([count, below + np.where(above > below, above - below, 0) * (position % 1)])
 
     width = max(8, _CHUNK // len(rows))
@@ -192,7 +194,12 @@ def affine_terms(center: np.ndarray, factor: Any) -> np.ndarray:
 
 
 def affine(
-    chunk: np.ndarray, terms: np.ndarray, out: np.ndarray, shift: float = 0, least: float = -np.inf, most: float = np.inf
+    chunk: np.ndarray,
+    terms: np.ndarray,
+    out: np.ndarray,
+    shift: float = 0,
+    least: float = -np.inf,
+    most: float = np.inf,
 ) -> np.ndarray:
     """out = (chunk − center) · factor + shift, clipped."""
     chunk = plain(chunk)
@@ -200,7 +207,9 @@ def affine(
     return out
 
 
-def map_rows(write: Callable[[np.ndarray, np.ndarray], Any], x: np.ndarray, axes: Axes, dtype: Any, for_blas: bool = False) -> np.ndarray:
+def map_rows(
+    write: Callable[[np.ndarray, np.ndarray], Any], x: np.ndarray, axes: Axes, dtype: Any, for_blas: bool = False
+) -> np.ndarray:
     """Call `write(chunk, out)` on all of x, as rows of features."""
     rows = as_rows(x, axes)
     out = aligned(rows.shape, dtype)

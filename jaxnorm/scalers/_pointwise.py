@@ -70,7 +70,11 @@ class Log(Scaler, kinds=tuple(_LOGS)):
 
 
 def log(
-    x: Data, *, form: Literal["plain", "log1p", "signed"] = "plain", axis: Axis | None = None, axis_name: Hashable = None
+    x: Data,
+    *,
+    form: Literal["plain", "log1p", "signed"] = "plain",
+    axis: Axis | None = None,
+    axis_name: Hashable = None,
 ) -> Scaler:
     """Fit y = log x, log(1 + x), or for all reals sign(x) · log(1 + |x|). Fitting checks the domain.
 
@@ -118,8 +122,13 @@ def clip(
         raise ValueError("clip: both bounds and quantile_range are given. Pass one of them.")
     scaler = Clip.fit("clip", x, axis, axis_name, [0])
     shape, compact = scaler.table.shape, tuple(scaler.table.shape[i] for i in scaler.table.features)
-    low, high = (host_array(b if b is not None else open_, "clip: a bound") for b, open_ in zip(bounds, (-np.inf, np.inf), strict=True))
+    low, high = (
+        host_array(b if b is not None else open_, "clip: a bound")
+        for b, open_ in zip(bounds, (-np.inf, np.inf), strict=True)
+    )
     if not all(broadcasts(b.shape, compact) for b in (low, high)) or not np.all(low <= high):
-        raise ValueError(f"clip: bounds is {bounds}. Pass (low, high), each a number or of shape {compact}, with low ≤ high.")
+        raise ValueError(
+            f"clip: bounds is {bounds}. Pass (low, high), each a number or of shape {compact}, with low ≤ high."
+        )
     pieces = np.stack([split(np.broadcast_to(b, compact).reshape(shape)) for b in (low, high)])
     return Clip("clip", scaler.table, scaler.state | {"bounds": pieces})

@@ -125,7 +125,9 @@ class Scaler:
         y = self.transform_array(x, dtype)
         y = y if y.shape == shape else y.reshape(shape)
         # device_put can take a large result over without a copy, and asarray costs less for a small one.
-        return (jax.device_put if y.size > 1 << 15 and isinstance(y, np.ndarray) else jnp.asarray)(y.astype(dtype, copy=False))
+        return (jax.device_put if y.size > 1 << 15 and isinstance(y, np.ndarray) else jnp.asarray)(
+            y.astype(dtype, copy=False)
+        )
 
     def transform_array(self, x: Any, dtype: np.dtype) -> Any:
         """For data that has been read. Host data stays on the host, in `dtype` or in float32 if that is narrower."""
@@ -160,9 +162,13 @@ class Scaler:
         """The scaler that a fit on both scalers' data together gives."""
         self._check_mergeable()
         if not isinstance(other, Scaler) or (self.kind, self.table[:2]) != (other.kind, other.table[:2]):
-            raise ValueError(f"{self.kind}: cannot merge {self!r} with {other!r}. Fit both the same way on the same features.")
+            raise ValueError(
+                f"{self.kind}: cannot merge {self!r} with {other!r}. Fit one kind on the same features."
+            )
         if on_host((self.state, other.state)):
-            self.table.check_names(self.kind, self.state["columns"], np.asarray(other.state["columns"]), other.table.names)
+            self.table.check_names(
+                self.kind, self.state["columns"], np.asarray(other.state["columns"]), other.table.names
+            )
             if not np.array_equal(self.state["settings"], other.state["settings"]):
                 raise ValueError(f"{self.kind}: cannot merge scalers with different options. Fit both the same way.")
         return self._with(other.state["statistics"])

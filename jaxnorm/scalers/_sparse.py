@@ -46,11 +46,20 @@ def _features(x: Any, table: Table) -> Any:
 
 def summarize(x: Any, table: Table, axis_name: Hashable) -> Summary:
     size, rows = table.shape[0] if table.shape else 1, x.shape[table.reduced(2)[0]]
+    peak: Any
+    count: Any
     if _is_bcoo(x):
         x = x.sum_duplicates(nse=x.nse)
         entries = abs(widen(x.data))
-        peak = jnp.zeros(size, entries.dtype).at[_features(x, table)].max(jnp.where(jnp.isnan(entries), 0, entries), mode="drop")
-        peak, count = over_devices(lax.pmax, peak, axis_name), jnp.full(size, over_devices(lax.psum, rows, axis_name), peak.dtype)
+        peak = (
+            jnp.zeros(size, entries.dtype)
+            .at[_features(x, table)]
+            .max(jnp.where(jnp.isnan(entries), 0, entries), mode="drop")
+        )
+        peak, count = (
+            over_devices(lax.pmax, peak, axis_name),
+            jnp.full(size, over_devices(lax.psum, rows, axis_name), peak.dtype),
+        )
     else:
         if not x.has_canonical_format:
             x = x.copy()

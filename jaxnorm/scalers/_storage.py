@@ -43,8 +43,12 @@ def from_arrays(form: Any, arrays: Any) -> Scaler:
     for i, (kind, table) in enumerate(form):
         own = {name.removeprefix(f"{kind}{i}_"): a for name, a in arrays.items() if name.startswith(f"{kind}{i}_")}
         if not own:
-            raise ValueError(f"The stored arrays {list(arrays)} hold no {kind} scaler. Restore the checkpoint that has it.")
-        state = {name: own.pop(name) for name in ("settings", "columns", "data_bytes", "bounds", "matrices") if name in own}
+            raise ValueError(
+                f"The stored arrays {list(arrays)} hold no {kind} scaler. Restore the checkpoint that has it."
+            )
+        state = {
+            name: own.pop(name) for name in ("settings", "columns", "data_bytes", "bounds", "matrices") if name in own
+        }
         steps.append(Scaler.kinds[kind](kind, table, state | {"statistics": own}))
     return steps[0] if len(steps) == 1 else Chain.from_steps(*steps)
 
@@ -67,5 +71,7 @@ def load(path: str | os.PathLike[str]) -> Scaler:
     except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(f"scalers.load: {path} is not a whole file from scalers.save.") from error
     if header["format"] != _FORMAT:
-        raise ValueError(f"scalers.load: {path} has format {header['format']}, and this reads {_FORMAT}. Upgrade jaxnorm.")
+        raise ValueError(
+            f"scalers.load: {path} has format {header['format']}, and this reads {_FORMAT}. Upgrade jaxnorm."
+        )
     return from_arrays([(kind, Table(*hashable(table))) for kind, table in header["steps"]], arrays)

@@ -60,7 +60,9 @@ class Sample(NamedTuple):
             beyond = ~(np.maximum(-least, most) <= largest)
             infinite = np.isinf(least) | np.isinf(most)
             if infinite.any():
-                raise ValueError(f"{self.caller}: {self.table.feature(infinite)} holds infinity. Replace it, for example by NaN.")
+                raise ValueError(
+                    f"{self.caller}: {self.table.feature(infinite)} holds infinity. Replace it, for example by NaN."
+                )
             raise ValueError(f"{self.caller}: {self.table.feature(beyond)} is beyond float32. Turn on JAX's x64.")
 
 
@@ -99,14 +101,19 @@ def _summarize_on_device(x: Array, weights: Any, axes: Axes, axis_name: Hashable
     seen = least <= most
     least, most = jnp.where(seen, least, 0), jnp.where(seen, most, 0)
     unit = unit_of(jnp.maximum(-least, most))
-    stats = statistics(jnp.where(member, x, 0) / unit, axes, member if weights is None else jnp.where(member, weights, 0))
+    stats = statistics(
+        jnp.where(member, x, 0) / unit, axes, member if weights is None else jnp.where(member, weights, 0)
+    )
     stats = over_devices(across_devices, stats, axis_name)
     # A traced fit cannot raise, so infinity or a negative weight turns the feature into NaN.
     spoiled = 0 * lax.stop_gradient(least) + 0 * lax.stop_gradient(most)
     if weights is not None:
         spoiled += over_devices(lax.psum, jnp.where((weights >= 0).all(), 0, jnp.nan), axis_name)
     std = jnp.where(least == most, 0, _root(stats.var, jnp) * unit)
-    summary = {name: split(a + spoiled) for name, a in zip(_BASIC, (stats.count, stats.mean * unit, std, least, most), strict=True)}
+    summary = {
+        name: split(a + spoiled)
+        for name, a in zip(_BASIC, (stats.count, stats.mean * unit, std, least, most), strict=True)
+    }
     return summary | {"mean": summary["mean"].at[1].set(stats.low * unit)}
 
 
@@ -167,7 +174,9 @@ def quantiles(sample: Sample, **fractions: float) -> Summary:
         sample.check_extremes(found[-2], found[-1])
         pieces = list(split(found[:-2]).swapaxes(0, 1))
     else:
-        *pieces, infinities = _quantiles_on_device(sample.on_device(), tuple(fractions.values()), sample.axes, sample.axis_name)
+        *pieces, infinities = _quantiles_on_device(
+            sample.on_device(), tuple(fractions.values()), sample.axes, sample.axis_name
+        )
         if on_host(infinities):
             sample.check_extremes(*[np.where(infinities, np.inf, 0)] * 2)
     return {name: a.reshape(shape) for name, a in zip(names, pieces, strict=True)}

@@ -98,7 +98,9 @@ class Table(NamedTuple):
             fits = len(shape) >= len(self.shape) and all(shape[i] == self.shape[i] for i in self.features)
             sizes = " and ".join(f"{self.shape[i]} features on axis {i}" for i in self.features)
         if not fits:
-            raise ValueError(f"{caller}: x has shape {shape}, but the scaler was fitted on {sizes}. Pass the same features.")
+            raise ValueError(
+                f"{caller}: x has shape {shape}, but the scaler was fitted on {sizes}. Pass the same features."
+            )
 
     def check_names(self, caller: str, fitted: Any, given: np.ndarray, names: Names) -> None:
         """Compare two tables' fingerprints, where both have names."""

@@ -50,13 +50,21 @@ def _measure_on_host(sample: Sample) -> Summary:
     shift = sums / max(count, 1)
     covariance = squares / max(count, 1) - np.outer(shift, shift)
     sample.check_extremes(np.zeros(size), np.diag(covariance))
-    return {"count": split(count), "mean": split(origin + shift).reshape(3, *sample.table.shape), "covariance": split(covariance)}
+    return {
+        "count": split(count),
+        "mean": split(origin + shift).reshape(3, *sample.table.shape),
+        "covariance": split(covariance),
+    }
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _covariance(x: Array, mean: Array, axes: Axes, axis_name: Hashable) -> Array:
     deviations = jnp.where(jnp.isnan(x), 0, gap([jnp.nan_to_num(x, posinf=np.inf, neginf=-np.inf)], mean) / SHRINK)
-    replicated = {"out_sharding": jax.typeof(mean[0, 0]).sharding.update(spec=jax.P())} if any(jax.typeof(x).sharding.spec) else {}
+    replicated = (
+        {"out_sharding": jax.typeof(mean[0, 0]).sharding.update(spec=jax.P())}
+        if any(jax.typeof(x).sharding.spec)
+        else {}
+    )
     products = lax.dot_general(deviations, deviations, ((axes, axes), ((), ())), "highest", **replicated)
     return over_devices(lax.psum, products, axis_name)
 
@@ -80,7 +88,10 @@ class Whiten(Scaler, kinds=[f"whiten_{method}" for method in _METHODS]):
             )
         # How much of a value, and of a variance, may be rounding noise.
         dtype, sums = sample.x.dtype, np.float64 if sample.on_host else wide_dtype(result_dtype(sample.x))
-        rounding = [float(jnp.finfo(dtype).eps) / 2 if jnp.issubdtype(dtype, jnp.floating) else 0, max(8 * np.finfo(sums).eps, 1e-13)]
+        rounding = [
+            float(jnp.finfo(dtype).eps) / 2 if jnp.issubdtype(dtype, jnp.floating) else 0,
+            max(8 * np.finfo(sums).eps, 1e-13),
+        ]
         return (_measure_on_host if sample.on_host else _measure_on_device)(sample) | {"rounding": split(rounding)}
 
     def solved(self) -> Self:

@@ -58,7 +58,10 @@ def _local_kernel(operation: str, spec: Window, x: Any, results: Operands) -> tu
         raise NotImplementedError("the kernel takes k ≥ 1e-12 and beta ≤ 2")
     layout = Layout("rows", (x.size // row, row), (), (), (0,), (), (1,), (), (1,))
     cuts = plan("forward", layout, x.dtype.itemsize, None)
-    cuts = cuts._replace(scratch=2 * real.itemsize * cuts.tile * row + -(2 * real.itemsize * cuts.tile * row) % 64, spacing=row // x.shape[axis])
+    cuts = cuts._replace(
+        scratch=2 * real.itemsize * cuts.tile * row + -(2 * real.itemsize * cuts.tile * row) % 64,
+        spacing=row // x.shape[axis],
+    )
     variant = Variant(operation, "rows", False, False, None, False, (), (spec.below, spec.above))
     constants = {name: np.array([getattr(spec, name)], real) for name in ("alpha", "beta", "k")}
     return lambda _, a: _call(variant, cuts, a | constants, results), "the local kernel"
@@ -71,7 +74,7 @@ def _run(operation: str, layout: Layout, results: Operands, spec: Spec, a: Opera
         operands["mask"] = layout.mask(a["mask"])
         mask_shape = operands["mask"].shape
         mask_by_lane = mask_shape[2 if layout.family in ("columns", "planes") else 3] > 1
-    cuts = plan(operation, layout, results.get("y", a["x"]).dtype.itemsize, mask_shape)
+    cuts = plan(operation, layout, (results["y"] if "y" in results else a["x"]).dtype.itemsize, mask_shape)
     real = wide_dtype(a["x"].dtype)
     outputs = dict(results)
     if operation == "backward":

@@ -14,7 +14,7 @@ METADATA_EXTENSION, NOT_FOUND, RESOURCE_EXHAUSTED = 1, 5, 8
 
 def _struct(*fields: str, **typed: object) -> np.dtype:
     """Pointers and sizes by name alone, then fields of other types."""
-    return np.dtype([(name, np.int64) for name in fields] + list(typed.items()), align=True)  # type: ignore[arg-type]
+    return np.dtype([(name, np.int64) for name in fields] + list(typed.items()), align=True)
 
 
 _HEAD = ("struct_size", "extension_start")

@@ -22,19 +22,32 @@ from jaxnorm._kernels.cpu.vector import I64
 DIRECTORY = "jaxnorm_directory"
 _MOST_BUFFERS = 24
 
-_JOB = np.dtype(
-    [(name, np.int64) for name in ("owners", "workers", "threads", "kernel", "scratch", "tickets", "batch", "split", "next", "done")]
+_JOB: Any = np.dtype(
+    [
+        (name, np.int64)
+        for name in ("owners", "workers", "threads", "kernel", "scratch", "tickets", "batch", "split", "next", "done")
+    ]
     + [("request", abi.SCHEDULE_ARGS), ("call", [(name, np.int64) for name in Plan._fields])]
 )
 _OWNERS, _WORKERS, _NEXT, _DONE, _REQUEST, _CALL = (
-    _JOB.fields[name][1] for name in ("owners", "workers", "next", "done", "request", "call")  # type: ignore[index]
+    _JOB.fields[name][1] for name in ("owners", "workers", "next", "done", "request", "call")
 )
 _JOB_SIZE, _PLAN_SIZE = _JOB.itemsize + 8 * _MOST_BUFFERS, len(Plan._fields)
 _SCHEDULE_SIZE, _THREADS_SIZE, _ERROR_SIZE = (s.itemsize for s in (abi.SCHEDULE_ARGS, abi.THREADS_ARGS, abi.ERROR_ARGS))
 _VERSION_SIZE = abi.VERSION.itemsize
 Job, Frame, Api, Buffer, Array, Extension, Metadata, Error, Threads = map(
     numba.from_dtype,
-    (_JOB, abi.CALL_FRAME, abi.API, abi.BUFFER, abi.ARRAY, abi.EXTENSION, abi.METADATA, abi.ERROR_ARGS, abi.THREADS_ARGS),
+    (
+        _JOB,
+        abi.CALL_FRAME,
+        abi.API,
+        abi.BUFFER,
+        abi.ARRAY,
+        abi.EXTENSION,
+        abi.METADATA,
+        abi.ERROR_ARGS,
+        abi.THREADS_ARGS,
+    ),
 )
 _malloc = types.ExternalFunction("malloc", int64(int64))
 _free = types.ExternalFunction("free", types.void(int64))

@@ -28,7 +28,7 @@ _directory = np.zeros(1 << 18, np.int64)  # more than all variants; pages are ma
 
 def obstacle(dtypes: set[str]) -> str | None:
     """Why Numba cannot compile a kernel for `dtypes` here."""
-    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+    if numba.config.DISABLE_JIT:
         return "NUMBA_DISABLE_JIT is set"
     if "float16" in dtypes and platform.machine() == "x86_64" and not has_feature("f16c"):
         return "this processor cannot convert float16"

@@ -11,7 +11,9 @@ from jaxnorm._kernels.cpu.vector import Vector
 def _response(at: Cursor) -> tuple[Vector, Vector]:
     at.prefetch("x", "beyond")
     below, above = at.variant.window
-    return _window.response((at.neighbour("x", i) for i in range(-below, above + 1)), *map(at.scalar, ("alpha", "beta", "k")))
+    return _window.response(
+        (at.neighbour("x", i) for i in range(-below, above + 1)), *map(at.scalar, ("alpha", "beta", "k"))
+    )
 
 
 @sweep(needs="y")

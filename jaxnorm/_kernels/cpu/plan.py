@@ -94,7 +94,13 @@ def _cut(operation: str, layout: Layout) -> tuple[int, int, int, int, int]:
         # Backward, each unit sums ∂ℓ/∂γ apart: over enough rows to make that cheap, and few enough to be accurate.
         fewest = min(16, _ceil(groups, 2)) if operation == "backward" else 1
         most = 2048 * layout.size(layout.features) // run
-        return _even(groups, min(max(groups * samples // 32, fewest, 4 * _TILE // run), most), tile), tile, 1, 0, tile * run
+        return (
+            _even(groups, min(max(groups * samples // 32, fewest, 4 * _TILE // run), most), tile),
+            tile,
+            1,
+            0,
+            tile * run,
+        )
     if layout.family == "runs":
         tile = _even(groups, min(max(_TILE // (rows * run), 256 // run if rows > 1 else 0), 256) // width)
         return tile, tile, max(1, 512 // run), 512, tile * width * run

@@ -81,7 +81,9 @@ class Cursor:
     def _in_tile(self, start: Any) -> Any:
         """This position in a scratch array that holds a tile of rows."""
         b = self.builder
-        return b.gep(start, [b.add(b.mul(self.loops.channel, self.loops.run), self.along)], source_etype=self.loops.real)
+        return b.gep(
+            start, [b.add(b.mul(self.loops.channel, self.loops.run), self.along)], source_etype=self.loops.real
+        )
 
     def keep(self, start: Any, value: Vector) -> None:
         vector.store(self.builder, self._in_tile(start), value.value, self.valid)
@@ -156,7 +158,10 @@ class _Loops:
         """The lanes of the last, partial vector, if there is one."""
         b = self.builder
         with b.if_then(b.icmp_signed("<", start, stop)):
-            yield Vector(b, b.icmp_signed("<", vector.lane_numbers(), vector.splat(b, b.trunc(b.and_(stop, I64(LANES - 1)), I32))))
+            yield Vector(
+                b,
+                b.icmp_signed("<", vector.lane_numbers(), vector.splat(b, b.trunc(b.and_(stop, I64(LANES - 1)), I32))),
+            )
 
     def emit(self) -> None:
         b = self.builder

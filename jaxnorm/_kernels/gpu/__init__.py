@@ -53,6 +53,8 @@ def _run(run_pass: Any, layout: Layout, shape: tuple[int, ...], results: Operand
 
     out = run_pass(spec, {name: view(name, value) for name, value in a.items()})
     return {
-        name: layout.parameter_gradient(out[name], a[name[2:]]) if name[2:] in _PARAMETERS else out[name].reshape(kind.shape)
+        name: layout.parameter_gradient(out[name], a[name[2:]])
+        if name[2:] in _PARAMETERS
+        else out[name].reshape(kind.shape)
         for name, kind in results.items()
     }

@@ -144,7 +144,7 @@ def _backward(spec: Spec, tile: Tile, held: bool, per_block: int, refs: Operands
     # The block's sums for γ and β live in registers, or for wide rows in its own part of the result.
     zeros = {(name, number): tile.zeros() for name in names for number in range(chunks)}
 
-    def flush(sums: dict[tuple[str, int], Array]) -> None:
+    def flush(sums: dict[Any, Array]) -> None:
         for (name, number), value in sums.items():
             store(refs[name].at[table, block, number], value)
 

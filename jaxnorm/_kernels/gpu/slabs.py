@@ -58,7 +58,7 @@ class _Slab:
         """The slab's part of a (samples, channels) array."""
         return self.refs[name].at[self.sample, self.columns]
 
-    def channel(self, name: str) -> Array | None:
+    def channel(self, name: str) -> Any:
         return self.tile.load_line(self.line(name), 1) if name in self.refs else None
 
     def sweep(self, inputs: Sequence[str], visit: Callable[..., Any], output: str | None = None) -> list[Array]:
@@ -89,7 +89,7 @@ class _Slab:
 
     def group_means(self, sums: Array) -> Array:
         """From a tile of partial sums, the mean over each channel's group."""
-        pooled, column = sums, self.tile.index(1)
+        pooled, column = sums, self.tile.positions(1)
         if self.width > 1:
             for start in range(0, self.tile.shape[1], self.width):
                 inside = (column >= start) & (column < start + self.width)
@@ -157,7 +157,9 @@ def _backward(slab: _Slab) -> None:
     slab.sweep(["x", "d_y"], dx, "d_x")
 
 
-def _launch(body: Callable[[_Slab], None], spec: Spec, tile: Tile, width: int, a: Operands, results: Operands) -> Operands:
+def _launch(
+    body: Callable[[_Slab], None], spec: Spec, tile: Tile, width: int, a: Operands, results: Operands
+) -> Operands:
     """Operands with one value a group or a table are widened to (samples, channels) first."""
     samples, _, channels = a["x"].shape
     a = {

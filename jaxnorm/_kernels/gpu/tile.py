@@ -51,7 +51,7 @@ class Tile(NamedTuple):
     def zeros(self) -> Array:
         return plgpu.layout_cast(jnp.zeros(self.shape, jnp.float32), self.layout)
 
-    def index(self, axis: int) -> Array:
+    def positions(self, axis: int) -> Array:
         return plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=self.layout)
 
     def window(self, start: Any, size: int, axis: int) -> tuple[Any, Callable[[Array], Array]]:
@@ -63,7 +63,7 @@ class Tile(NamedTuple):
         if size % self.shape[axis] == 0 or (isinstance(start, int) and start <= last):
             return start, lambda value: value
         moved = min(start, last) if isinstance(start, int) else jnp.minimum(start, last)
-        return moved, lambda value: jnp.where(self.index(axis) >= start - moved, value, 0)
+        return moved, lambda value: jnp.where(self.positions(axis) >= start - moved, value, 0)
 
 
 def store(ref: Any, value: Array) -> None:
