@@ -89,7 +89,7 @@ def fold(
 
 def each_batch(batches: Iterable[Any], progress: bool) -> Iterator[tuple[Any, ...]]:
     """The arguments of each call that recalibration makes."""
-    from tqdm.auto import tqdm
+    from tqdm import tqdm
 
     if hasattr(batches, "shape"):
         raise TypeError(

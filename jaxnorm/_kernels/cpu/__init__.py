@@ -43,6 +43,7 @@ def kernel(operation: str, spec: Spec | Window, types: Operands, results: Operan
 
 def _call(variant: Variant, cuts: Plan, operands: Operands, outputs: Operands) -> Operands:
     buffers = tuple((name, value.dtype.name) for name, value in (operands | outputs).items())
+    cuts = cuts._replace(huge=cuts.huge * (next(iter(outputs)) in ("y", "d_x")))
     numbers = np.array(cuts._replace(kernel=build.load(variant._replace(buffers=buffers))), np.int64)
     shapes = [jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in outputs.values()]
     return dict(zip(outputs, jax.ffi.ffi_call(build.TARGET, shapes)(*operands.values(), plan=numbers), strict=True))

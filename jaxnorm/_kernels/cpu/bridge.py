@@ -51,6 +51,8 @@ Job, Frame, Api, Buffer, Array, Extension, Metadata, Error, Threads = map(
 )
 _malloc = types.ExternalFunction("malloc", int64(int64))
 _free = types.ExternalFunction("free", types.void(int64))
+_madvise = types.ExternalFunction("madvise", types.int32(int64, int64, types.int32))
+_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
 _yield = types.ExternalFunction("sched_yield", types.int32())
 
 
@@ -179,6 +181,11 @@ def handler(frame_address: int) -> int:
         call[_PLAN_SIZE + i] = pointer(pointer(frame.args.args, int64)[i], Buffer).data
     for i in range(frame.rets.size):
         call[_PLAN_SIZE + frame.args.size + i] = pointer(pointer(frame.rets.rets, int64)[i], Buffer).data
+    if job.call.huge:
+        # A large result is fresh memory, whose faults on small pages cost more than the kernel.
+        result = call[_PLAN_SIZE + frame.args.size]
+        start = (result + _HUGE_PAGE - 1) & -_HUGE_PAGE
+        _madvise(start, ((result + job.call.huge) & -_HUGE_PAGE) - start, _MADV_HUGEPAGE)
     job.kernel, job.scratch = directory[entry + 1], (address + _JOB_SIZE + 63) & -64
     job.threads, job.split, job.batch = threads, split, max(units // (16 * threads), 1)
     job.tickets = units * (2 * parts + 1) if split else (units + job.batch - 1) // job.batch

@@ -1,6 +1,7 @@
 """How a call is cut into pieces. The cuts depend on the shape alone, so results never depend on threads."""
 
 import math
+import sys
 from typing import NamedTuple
 
 from jaxnorm._kernels.layout import Layout
@@ -9,6 +10,7 @@ LANES = 16
 _TILE = 4096  # elements that stay in the first-level cache between the two passes
 _PART = 1 << 17  # and in the second
 _SHARE = 1 << 16  # elements that pay for waking a thread
+_MAPPED_BYTES = 32 << 20  # from here on, glibc maps every allocation anew
 _STREAMING_BYTES = 4 << 20  # a larger result would only push the inputs out of cache
 
 
@@ -56,6 +58,7 @@ class Plan(NamedTuple):
     parts: int
     scratch: int  # bytes for one unit
     threads: int  # the most that are worth waking
+    huge: int  # bytes of the first result to ask huge pages for
     rows: int
     groups: int
     width: int
@@ -128,6 +131,7 @@ def plan(operation: str, layout: Layout, itemsize: int, mask_shape: tuple[int, .
         parts=parts,
         scratch=8 * ((6 * parts + 2) * pitch + lane_sums),
         threads=size // _SHARE,
+        huge=size * itemsize * (size * itemsize >= _MAPPED_BYTES and sys.platform == "linux"),
         rows=rows,
         groups=groups,
         width=width,
