@@ -41,6 +41,11 @@ class Case(NamedTuple):
         return [dy, x, scale, bias]
 
 
+def three_sizes(shape):
+    """A tiny shape, this one, and ten times this one."""
+    return (2, *[3] * (len(shape) - 2), 64), shape, (10 * shape[0], *shape[1:])
+
+
 BF16 = "bfloat16"
 CPU = [
     Case("layer", (64, 256)),

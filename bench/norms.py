@@ -89,9 +89,7 @@ def _nnx_step(case, library):
 
 def interfaces(wanted):
     """Each way to call a norm, in wall time. The function's peer is Flax's linen layer."""
-    for case in filter(
-        wanted, [c._replace(shape=s) for c in FIVE for s in ((2, *[3] * (len(c.shape) - 2), 64), c.shape)]
-    ):
+    for case in filter(wanted, [c._replace(shape=shape) for c in FIVE for shape in cases.three_sizes(c.shape)]):
         dy, *args = arrays(case)
         linen = _forwards(case)
         for api, forwards in (("function", linen | {"jaxnorm": _function(case)}), ("linen", linen)):

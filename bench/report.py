@@ -7,6 +7,8 @@ import statistics
 def _format(value, unit):
     if value is None:
         return ""
+    if unit == "error":
+        return f"{value:.0e}" if value else "0"
     if unit != "s":
         return f"{value:.2f} {unit}"
     return f"{value * 1e6:.0f} µs" if value < 0.1 else f"{value * 1e3:.0f} ms"
@@ -15,7 +17,7 @@ def _format(value, unit):
 def ratios(row):
     """How many times faster jaxnorm is than each peer; PyTorch counts in its better form."""
     values = dict(row["values"])
-    if "jaxnorm" not in values:
+    if "jaxnorm" not in values or row["unit"] == "error":
         return {}
     ours, torch = values.pop("jaxnorm"), [values.pop(name) for name in ("torch", "torch.compile") if name in values]
     alone = values.pop("alone", ours)

@@ -20,6 +20,8 @@ SUITES = {
     "models": "models",
     "interfaces": "norms",
     "transformed": "norms",
+    "features": "features",
+    "accuracy": "accuracy",
     "sharded": "norms",
     "formula": "norms",
     "whitening": "norms",

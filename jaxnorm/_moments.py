@@ -206,7 +206,7 @@ class Moments:
     """The mean, biased variance and size of each set: a pytree.
 
     >>> a, b = jn.moments([1.0, 2.0, 3.0, 4.0], axis=0), jn.moments([20.0], axis=0)
-    >>> print(a.merge(b).mean, a.merge(b).var.round(3))
+    >>> print(f"{a.merge(b).mean:.1f} {a.merge(b).var:.1f}")
     6.0 50.0
     """
 

@@ -1,7 +1,5 @@
 """Vectors scaled to length 1."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,38 +11,59 @@ from jaxnorm._kernels import selected
 from jaxnorm._moments import rounded, widen
 
 
-def _direction_and_length(x: Array, axes: Axes, order: float) -> tuple[Array, Array, Array]:
-    """x / ‖x‖, and ‖x‖ as two factors. Dividing by the first, the largest entry, keeps the squares in range."""
-    peak = lax.stop_gradient(jnp.max(abs(x), axes, keepdims=True, initial=0))
-    empty = peak == 0
-    peak = jnp.where(
-        empty, 1, jnp.minimum(peak, 2.0**120 if x.itemsize == 4 else 2.0**1000)
-    )  # 1 / peak must not underflow
-    x = rounded(x / peak)  # or XLA would divide once, by a product that overflows
-    size = abs(x) if order != 2 else (x * x.conj()).real
-    size = jnp.max(size, axes, keepdims=True, initial=0) if order == jnp.inf else size.sum(axes, keepdims=True)
-    length = jnp.where(empty, 1, size) ** (0.5 if order == 2 else 1)
-    return x / length, peak, length
+def _size(x: Array, axes: Axes, order: float) -> Array:
+    """‖x‖, or for L2 its square."""
+    if order == jnp.inf:
+        return jnp.max(abs(x), axes, keepdims=True, initial=0)
+    return ((x * x.conj()).real if order == 2 else abs(x)).sum(axes, keepdims=True)
 
 
-def pull_back(dy: Array, x: Array, axes: Axes, order: float) -> Array:
-    y, peak, length = _direction_and_length(x, axes, order)
+def _length(x: Array, axes: Axes, order: float) -> tuple[Array, Array]:
+    """‖x‖ as two factors. Dividing by the first, the largest entry, keeps the squares in range."""
+
+    def careful() -> tuple[Array, Array]:
+        peak = lax.stop_gradient(_size(x, axes, jnp.inf))
+        largest = 2.0 ** (jnp.finfo(x.dtype).maxexp - 8)  # whose reciprocal does not underflow
+        unit = jnp.where(peak == 0, 1, jnp.minimum(peak, largest))
+        return unit, jnp.where(peak == 0, 1, _size(x / unit, axes, order))
+
+    def careful_if_needed() -> tuple[Array, Array]:
+        size = _size(x, axes, order)
+        return lax.cond(((size > 1e-20) & (size < 1e30)).all(), lambda: (jnp.ones_like(size), size), careful)
+
+    # On an accelerator, a branch would wait for the host.
+    unit, size = lax.platform_dependent(cpu=careful_if_needed, default=careful)
+    return unit, jnp.sqrt(size) if order == 2 else size
+
+
+def _divide(x: Array, unit: Array, length: Array) -> Array:
+    return rounded(x * (1 / unit)) * (1 / length)  # or XLA would join the two into a factor that overflows
+
+
+def pull_back(dy: Array, x: Array, axes: Axes, order: float, factors: tuple[Array, Array] | None = None) -> Array:
+    unit, length = factors or _length(x, axes, order)
+    y = _divide(x, unit, length)
     slope = y if order == 2 else jnp.sign(y)  # ∂‖x‖/∂x
     if order == jnp.inf:
-        largest = abs(x) == jnp.max(abs(x), axes, keepdims=True, initial=0)
+        largest = abs(x) == _size(x, axes, order)
         slope = jnp.where(largest, slope, 0) / largest.sum(axes, keepdims=True).astype(y.dtype)
-    return (dy - slope * (dy * y).sum(axes, keepdims=True)) / length / peak
+    return (dy - slope * (dy * y).sum(axes, keepdims=True)) * (1 / length / unit)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _unit(x: Array, axes: Axes, order: float) -> Array:
-    return _direction_and_length(x, axes, order)[0]
+def _plain(x: Array, axes: Axes, order: float) -> Array:
+    return _divide(x, *_length(x, axes, order))
+
+
+_unit = jax.custom_jvp(_plain, nondiff_argnums=(1, 2))
 
 
 @_unit.defjvp
 def _unit_jvp(axes: Axes, order: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (x,) = primals
-    return _unit(x, axes, order), jax.linear_transpose(lambda dy: pull_back(dy, x, axes, order), x)(*tangents)[0]
+    factors = _length(x, axes, order)
+    return _divide(x, *factors), jax.linear_transpose(lambda dy: pull_back(dy, x, axes, order, factors), x)(*tangents)[
+        0
+    ]
 
 
 def checked(caller: str, x: Array, axis: Axis, order: float) -> Axes:
@@ -63,4 +82,4 @@ def unit_norm(x: Data, *, axis: Axis = -1, ord: float = 2) -> Array:
     """
     axes, x = checked("unit_norm", x, axis, ord), floating(x)
     plain = selected.value == "plain" or jnp.iscomplexobj(x)
-    return (_unit.fun if plain else _unit)(widen(x), axes, ord).astype(x.dtype)
+    return (_plain if plain else _unit)(widen(x), axes, ord).astype(x.dtype)

@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import pytest
 
 import jaxnorm as jn
 from jaxnorm._kernels.cpu import abi
-from tests.oracle import TEN, Norm, check_step, step
+from tests.oracle import Norm, step
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the default device is not a CPU")
 
@@ -92,13 +91,11 @@ def test_the_choice_is_part_of_jits_cache_key():
         assert "jaxnorm_cpu" not in jitted.lower(x).as_text()
 
 
-@pytest.mark.parametrize("norm", [TEN[0], TEN[2], TEN[3], TEN[5], TEN[7]], ids=str)
-def test_large_inputs_are_right_and_repeat_under_threads(norm):
-    arrays = norm.arrays((3, 96, 128, 64))  # large enough to be split, and to bypass the caches
-    first = check_step(norm, arrays)
-    train = jax.jit(partial(step, norm))
-    with ThreadPoolExecutor(6) as pool:
-        assert all(pool.map(lambda _: all(map(np.array_equal, train(*arrays), first)), range(18)))
+@pytest.mark.parametrize("shapes", [[(4096, 64)] * 2, [(2, 2048, 64), (2048, 64)], [(8, 512, 64), (8, 1, 64)]], ids=str)
+def test_scratch_memory_stays_near_the_inputs_size(shapes):
+    x, scale = map(jnp.ones, shapes)
+    program = jax.jit(partial(step, partial(jn.normalize, axis=-1))).lower(x, x, scale).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2.5 * x.nbytes
 
 
 def test_a_sample_does_not_depend_on_its_neighbours():

@@ -76,6 +76,12 @@ def test_timestamps_come_back_and_pass_through_a_chain():
     assert_close(scalers.chain(x, partial(scalers.clip, bounds=(0, None)), scalers.zscore)(x), Z)
 
 
+def test_a_file_from_x64_keeps_its_precision_without_it(tmp_path):
+    with jax.enable_x64():
+        scalers.save(scalers.zscore(STAMPS[0]), tmp_path / "scaler")
+    assert_close(jax.device_put(scalers.load(tmp_path / "scaler"))(STAMPS[0]), Z)
+
+
 def test_a_scaler_that_jit_closes_over_keeps_its_precision():
     x = column(1e6 + normal(100))
     scaler = scalers.zscore(x)
@@ -140,6 +146,10 @@ def test_unit_norm(order):
     forward = partial(jn.unit_norm, axis=0, ord=order)
     for backward in (partial(jn.backward.unit_norm, axis=0, ord=order), lambda dy, x: jax.vjp(forward, x)[1](dy)):
         assert jn.check_gradients(forward, backward, x)["x"] < 1e-5
+    assert_close(jax.vmap(forward)(x), jn.unit_norm(x, ord=order))
+    assert_close(
+        jax.hessian(lambda x: forward(x)[0])(x[0]), jax.hessian(lambda x: x[0] / jnp.linalg.norm(x, order))(x[0])
+    )
     y, slope = jax.jvp(forward, (jnp.zeros(2, "float16"),), (jnp.ones(2, "float16"),))
     assert (y.tolist(), y.dtype, np.isfinite(slope).all()) == ([0, 0], "float16", True)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
+import numpy as np
 from jax.interpreters import mlir
 
 from jaxnorm import _sharding
@@ -58,7 +59,7 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Cho
     forward (4, 64): xla (asked for by name)
     """
     leaves, tree = jax.tree.flatten((function, args, kwargs))
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)}
 
     def call(arrays: dict[int, Any]) -> Any:
         # A layer is rebuilt inside the trace, so that it may update its copy's state.

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxnorm._layers.batch import EXTRAS
 from jaxnorm._layers.porting import each_batch
 from jaxnorm.nnx._batch import BatchNorm, DecorrelatedBatchNorm
 from jaxnorm.nnx._norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
@@ -39,6 +40,8 @@ def _converted(model: M, *kinds: type) -> M:
         for layer in modules(model, theirs).values():
             if not isinstance(layer, _OURS[theirs]):
                 become(layer, _our_version(layer.__class__, theirs))
+                for name, default in EXTRAS.items() if theirs is nnx.BatchNorm else ():
+                    setattr(layer, name, getattr(layer, name, default))
     return model
 
 

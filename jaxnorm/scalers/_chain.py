@@ -20,9 +20,9 @@ def _pass_on(step: Scaler, x: Data) -> Any:
         return step(x)
     x, shape = step._read(x)
     wide = isinstance(x, np.ndarray) and (x.itemsize == 8 or x.dtype.kind in "iu")
-    return step.transform_array(
-        x, np.dtype(np.float64) if wide else np.promote_types(result_dtype(x), np.float32)
-    ).reshape(shape)
+    return step._transform(x, np.dtype(np.float64) if wide else np.promote_types(result_dtype(x), np.float32)).reshape(
+        shape
+    )
 
 
 class Chain(Scaler, kinds=("chain",)):

@@ -94,7 +94,7 @@ class Clip(Scaler, kinds=("clip", "clip_quantiles")):
 
     def _forward(self, x: Any, dtype: np.dtype) -> Any:
         found = self.state["statistics"]
-        low, high = map(value, (found["low"], found["high"]) if found else self.state["bounds"])
+        low, high = (value(found["low"]), value(found["high"])) if found else value(self.state["bounds"])
         return _by_chunks(self, lambda xp, x, flatten: xp.clip(x, flatten(low), flatten(high)), x, dtype)
 
     def inverse(self, y: Data) -> NoReturn:
@@ -130,5 +130,5 @@ def clip(
         raise ValueError(
             f"clip: bounds is {bounds}. Pass (low, high), each a number or of shape {compact}, with low ≤ high."
         )
-    pieces = np.stack([split(np.broadcast_to(b, compact).reshape(shape)) for b in (low, high)])
+    pieces = split([np.broadcast_to(b, compact).reshape(shape) for b in (low, high)])
     return Clip("clip", scaler.table, scaler.state | {"bounds": pieces})

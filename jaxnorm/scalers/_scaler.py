@@ -122,14 +122,14 @@ class Scaler:
         """The scaled data, in x's floating dtype or float32. NaN stays NaN."""
         x, shape = self._read(x)
         dtype = result_dtype(x)
-        y = self.transform_array(x, dtype)
+        y = self._transform(x, dtype)
         y = y if y.shape == shape else y.reshape(shape)
         # device_put can take a large result over without a copy, and asarray costs less for a small one.
         return (jax.device_put if y.size > 1 << 15 and isinstance(y, np.ndarray) else jnp.asarray)(
             y.astype(dtype, copy=False)
         )
 
-    def transform_array(self, x: Any, dtype: np.dtype) -> Any:
+    def _transform(self, x: Any, dtype: np.dtype) -> Any:
         """For data that has been read. Host data stays on the host, in `dtype` or in float32 if that is narrower."""
         if isinstance(x, jax.Array):
             return _forward(self, x, dtype)
@@ -162,9 +162,7 @@ class Scaler:
         """The scaler that a fit on both scalers' data together gives."""
         self._check_mergeable()
         if not isinstance(other, Scaler) or (self.kind, self.table[:2]) != (other.kind, other.table[:2]):
-            raise ValueError(
-                f"{self.kind}: cannot merge {self!r} with {other!r}. Fit one kind on the same features."
-            )
+            raise ValueError(f"{self.kind}: cannot merge {self!r} with {other!r}. Fit one kind on the same features.")
         if on_host((self.state, other.state)):
             self.table.check_names(
                 self.kind, self.state["columns"], np.asarray(other.state["columns"]), other.table.names

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxnorm._inputs import hashable
 from jaxnorm.scalers._chain import Chain
+from jaxnorm.scalers._precise import exact, split, stored_dtype
 from jaxnorm.scalers._scaler import Scaler
 from jaxnorm.scalers._table import Table
 
@@ -74,4 +75,7 @@ def load(path: str | os.PathLike[str]) -> Scaler:
         raise ValueError(
             f"scalers.load: {path} has format {header['format']}, and this reads {_FORMAT}. Upgrade jaxnorm."
         )
+    for name, array in arrays.items():  # saved with x64 on, and opened with it off
+        if array.itemsize > stored_dtype().itemsize:
+            arrays[name] = array.astype(np.float32) if name.endswith("_settings") else split(exact(array))
     return from_arrays([(kind, Table(*hashable(table))) for kind, table in header["steps"]], arrays)

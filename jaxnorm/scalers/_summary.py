@@ -70,21 +70,24 @@ def over_devices(combine: Any, local: Any, axis_name: Hashable) -> Any:
     return local if axis_name is None else combine(local, axis_name)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
 def _extreme(x: Array, member: Array, axes: Axes, axis_name: Hashable, sign: int) -> Array:
     """The largest member, or with a sign of −1 the smallest."""
     best = jnp.max(jnp.where(member, sign * lax.stop_gradient(x), -jnp.inf), axes, keepdims=True, initial=-jnp.inf)
-    return _as_member(sign * over_devices(lax.pmax, best, axis_name), x, member, axes, axis_name)
+    return sign * over_devices(lax.pmax, best, axis_name)
 
 
-def _as_member(found: Array, x: Array, member: Array, axes: Axes, axis_name: Hashable) -> Array:
-    """`found`, with its gradient shared out among the members that equal it."""
+@_extreme.defjvp
+def _extreme_jvp(axes: Axes, axis_name: Hashable, sign: int, args: Any, steps: Any) -> tuple[Array, Array]:
+    """The members that tie share the derivative; `pmax` has none of its own."""
+    (x, member), found = args, _extreme(args[0], args[1], axes, axis_name, sign)
     equal = member & (x == found)
-    zeros = jnp.where(equal, x - lax.stop_gradient(x), 0)
-    total, ties = over_devices(lax.psum, (zeros.sum(axes, keepdims=True), equal.sum(axes, keepdims=True)), axis_name)
-    return found + jnp.where(jnp.isfinite(found), total, 0) / jnp.maximum(ties, 1)
+    ties = over_devices(lax.psum, equal.sum(axes, keepdims=True), axis_name)
+    total = over_devices(lax.psum, jnp.where(equal, steps[0], 0).sum(axes, keepdims=True), axis_name)
+    return found, total / jnp.maximum(ties, 1)
 
 
-def unit_of(peak: Array) -> Array:
+def _unit_of(peak: Array) -> Array:
     """A power of two near `peak`. In such units no square overflows or underflows."""
     exponent = jnp.clip(jnp.frexp(lax.stop_gradient(peak))[1], -100, 100)
     return jnp.ldexp(jnp.ones_like(peak), exponent)
@@ -100,7 +103,7 @@ def _summarize_on_device(x: Array, weights: Any, axes: Axes, axis_name: Hashable
     least, most = (_extreme(x, member, axes, axis_name, sign) for sign in (-1, 1))
     seen = least <= most
     least, most = jnp.where(seen, least, 0), jnp.where(seen, most, 0)
-    unit = unit_of(jnp.maximum(-least, most))
+    unit = _unit_of(jnp.maximum(-least, most))
     stats = statistics(
         jnp.where(member, x, 0) / unit, axes, member if weights is None else jnp.where(member, weights, 0)
     )

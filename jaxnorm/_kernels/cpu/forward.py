@@ -82,33 +82,28 @@ def _measure(call: Any, scratch: int, place: Any, part: int) -> None:
 
 
 @inlined
-def _merge(into: Any, pivots: Any, i: int, other: Any, other_pivots: Any, j: int) -> None:
-    """Add the sums `other[j]` to `into[i]`, moved to its pivot."""
-    count, shift, square = other[0][j], other[1][j], other[2][j]
-    pivot = pivots[i] if into[0][i] > 0 else other_pivots[j]
-    step = float64(other_pivots[j]) - float64(pivot)
-    pivots[i] = pivot
-    into[0][i] += count
-    into[1][i] += shift + count * step
-    into[2][i] += square + step * (2 * shift + count * step)
+def _merged(a: Any, b: Any) -> Any:
+    """Two sums of the form (pivot, count, Σ(x − pivot), Σ(x − pivot)²) as one."""
+    pivot = a[0] if a[1] > 0 else b[0]
+    step = float64(b[0]) - float64(pivot)
+    return pivot, a[1] + b[1], a[2] + (b[2] + b[1] * step), a[3] + (b[3] + step * (2 * b[2] + b[1] * step))
 
 
 @inlined
 def _conclude(call: Any, scratch: int, first_set: int, groups: int) -> None:
     """Merge the parts, then each group's channels, into the statistics."""
-    sums, pivots = totals(call, scratch, 0), tables(call, scratch, 0)[0]
-    count, shifts, squares = sums
-    width = call.width
+    pivots, (count, shifts, squares), width = tables(call, scratch, 0)[0], totals(call, scratch, 0), call.width
     for part in range(1, call.parts):
-        other, other_pivots = totals(call, scratch, part), tables(call, scratch, part)[0]
+        origins, more = tables(call, scratch, part)[0], totals(call, scratch, part)
         for c in range(groups * width):
-            _merge(sums, pivots, c, other, other_pivots, c)
+            own, other = (pivots[c], count[c], shifts[c], squares[c]), (origins[c], more[0][c], more[1][c], more[2][c])
+            pivots[c], count[c], shifts[c], squares[c] = _merged(own, other)
     if width > 1:
         for g in range(groups):
-            c = g * width
-            pivots[g], count[g], shifts[g], squares[g] = pivots[c], count[c], shifts[c], squares[c]
-            for k in range(1, width):
-                _merge(sums, pivots, g, sums, pivots, c + k)
+            group = pivots[g * width], 0.0, 0.0, 0.0
+            for c in range(g * width, (g + 1) * width):
+                group = _merged(group, (pivots[c], count[c], shifts[c], squares[c]))
+            pivots[g], count[g], shifts[g], squares[g] = group
     for g in range(groups):
         share = 1 / max(count[g], 1.0)
         shift = shifts[g] * share

@@ -95,8 +95,8 @@ def _cut(operation: str, layout: Layout) -> tuple[int, int, int, int, int]:
     if layout.family == "rows":
         tile = _even(groups, min(_TILE // run, 128))
         # Backward, each unit sums ∂ℓ/∂γ apart: over enough rows to make that cheap, and few enough to be accurate.
-        fewest = min(16, _ceil(groups, 2)) if operation == "backward" else 1
-        most = 2048 * layout.size(layout.features) // run
+        period = layout.size(layout.features) // run
+        fewest, most = min(16 * period, _ceil(groups, 2)) if operation == "backward" else 1, 2048 * period
         return (
             _even(groups, min(max(groups * samples // 32, fewest, 4 * _TILE // run), most), tile),
             tile,
@@ -105,8 +105,11 @@ def _cut(operation: str, layout: Layout) -> tuple[int, int, int, int, int]:
             tile * run,
         )
     if layout.family == "runs":
-        tile = _even(groups, min(max(_TILE // (rows * run), 256 // run if rows > 1 else 0), 256) // width)
-        return tile, tile, max(1, 512 // run), 512, tile * width * run
+        strided = rows > 1 and run < 1024  # short runs that lie far apart are read several channels wide
+        tile = _even(groups, min(max(_TILE // (rows * run), strided * 1024 // run), 256) // width)
+        block = max(1, 512 // run)
+        stride = block * groups * width * run
+        return tile, tile, block, *((stride, stride) if strided else (512, tile * width * run))
     tile = _even(groups, 1024 // width, LANES)
     block = max(16, min(64, _TILE // (tile * width)))
     return tile, tile, block, block * groups * width, block * groups * width
