@@ -14,6 +14,6 @@ from tests.oracle import TEN, check_step, step
 def test_large_inputs_are_right_and_repeat_under_threads(implementation, norm):
     arrays = norm.arrays((3, 96, 128, 64))  # large enough to be split, and to bypass the caches
     first = check_step(norm, arrays)
-    train = jax.jit(partial(step, norm))
+    train = jax.jit(partial(step, norm)).lower(*arrays).compile()  # the choice holds for this thread only
     with ThreadPoolExecutor(6) as pool:
         assert all(pool.map(lambda _: all(map(np.array_equal, train(*arrays), first)), range(18)))

@@ -21,7 +21,7 @@ _KERNELS = {"cpu": "cpu", "cuda": "gpu"}
 
 
 def use_implementation(name: Implementation) -> contextlib.AbstractContextManager[None]:
-    """Choose how the calls in a `with` block run, jitted functions included.
+    """Choose how the calls in a `with` block run, in this thread and jitted functions included.
 
     "auto" takes a kernel where one fits and is faster, and else the formula, which is "xla".
     A kernel asked for by name, "cpu" or "gpu", runs or raises NotImplementedError with the reason.

@@ -162,7 +162,7 @@ class Scaler:
         """The scaler that a fit on both scalers' data together gives."""
         self._check_mergeable()
         if not isinstance(other, Scaler) or (self.kind, self.table[:2]) != (other.kind, other.table[:2]):
-            raise ValueError(f"{self.kind}: cannot merge {self!r} with {other!r}. Fit one kind on the same features.")
+            raise ValueError(f"{self.kind}: cannot merge {self!r} with {other!r}. Fit both alike.")
         if on_host((self.state, other.state)):
             self.table.check_names(
                 self.kind, self.state["columns"], np.asarray(other.state["columns"]), other.table.names
@@ -174,7 +174,7 @@ class Scaler:
     def _check_mergeable(self) -> None:
         if "low" in self.state["statistics"]:
             raise ValueError(
-                f"{self.kind}: quantiles cannot be updated or merged exactly. Fit on all the data, or on a random sample."
+                f"{self.kind}: quantiles cannot be updated or merged exactly. Fit on all the data, or a sample."
             )
 
     def _with(self, more: Summary) -> Self:

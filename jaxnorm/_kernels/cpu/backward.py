@@ -9,6 +9,11 @@ from jaxnorm._kernels.cpu.sweep import Cursor, sweep
 from jaxnorm._kernels.cpu.vector import LANES, Vector
 
 
+def _keeps_dz(at: Cursor) -> bool:
+    """Whether ∂ℓ/∂z waits in d_x between the passes, which saves an exponential but must not round it."""
+    return at.variant.activation in ("silu", "gelu") and at.dtype("d_x") in ("float32", "float64")
+
+
 @sweep(needs="x")
 def _sum(at: Cursor, mean: Vector, low: Vector, rstd: Vector, d_scale: Any, d_bias: Any) -> Any:
     at.prefetch("x", "ahead")
@@ -16,6 +21,8 @@ def _sum(at: Cursor, mean: Vector, low: Vector, rstd: Vector, d_scale: Any, d_bi
     at.prefetch("d_total", "ahead")
     e = element(at, mean, low, rstd)
     dz = e.dz(at.load("d_y"))
+    if _keeps_dz(at):
+        at.store("d_x", dz, read_again=True)
     if at.variant.by_channel:  # γ multiplies the sums afterwards
         return e.if_live(dz), dz * e.x_hat, dz if at.has("mask") else None
     if at.has("d_scale"):
@@ -31,8 +38,9 @@ def _write(at: Cursor, mean: Vector, low: Vector, rstd: Vector, mean_g: Vector, 
     at.prefetch("x", "beyond")
     at.prefetch("d_y", "beyond")
     e = element(at, mean, low, rstd)
-    dx = e.dx(e.dx_hat(e.dz(at.load("d_y"))), mean_g if at.variant.center else None, mean_g_x_hat)
-    at.store("d_x", dx + at.load("d_total") if at.has("d_total") else dx)
+    dz = at.load("d_x") if _keeps_dz(at) else e.dz(at.load("d_y"))
+    dx = e.dx(e.dx_hat(dz), mean_g if at.variant.center else None, mean_g_x_hat)
+    at.store("d_x", dx + at.load("d_total") if at.has("d_total") else dx, read_again=_keeps_dz(at))
 
 
 @inlined

@@ -9,23 +9,37 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import int64, types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from jaxnorm._kernels.cpu import abi
-from jaxnorm._kernels.cpu.call import inlined, pointer
+from jaxnorm._kernels.cpu.call import advance, inlined, pointer
 from jaxnorm._kernels.cpu.plan import Plan
+from jaxnorm._kernels.cpu.system import (
+    ask_for_huge_pages,
+    current_core,
+    fetch_add,
+    free,
+    invoke,
+    leave,
+    let_helpers_leave,
+    load,
+    malloc,
+    stack,
+    text,
+    wait,
+)
 from jaxnorm._kernels.cpu.vector import I64
 
 # Addresses change between processes, so neither Numba's cache nor XLA's may hold one. Compiled code
-# finds them through this symbol: the interface's version, `task`, then (kernel number, address) pairs.
-DIRECTORY = "jaxnorm_directory"
+# finds them through this symbol: the interface's version, `task`, a countdown of calls that do not yield,
+# then (kernel number, address) pairs.
+DIRECTORY, FIRST_ENTRY = "jaxnorm_directory", 3
 _MOST_BUFFERS = 24
 
 _JOB: Any = np.dtype(
     [
         (name, np.int64)
-        for name in ("owners", "workers", "threads", "kernel", "scratch", "tickets", "batch", "split", "next", "done")
+        for name in ("owners", "workers", "core", "kernel", "scratch", "tickets", "batch", "split", "next", "done")
     ]
     + [("request", abi.SCHEDULE_ARGS), ("call", [(name, np.int64) for name in Plan._fields])]
 )
@@ -49,28 +63,6 @@ Job, Frame, Api, Buffer, Array, Extension, Metadata, Error, Threads = map(
         abi.THREADS_ARGS,
     ),
 )
-_malloc = types.ExternalFunction("malloc", int64(int64))
-_free = types.ExternalFunction("free", types.void(int64))
-_madvise = types.ExternalFunction("madvise", types.int32(int64, int64, types.int32))
-_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
-_yield = types.ExternalFunction("sched_yield", types.int32())
-
-
-@intrinsic
-def _invoke(_: Any, function: Any, args: Any) -> Any:
-    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        words = cgutils.unpack_tuple(builder, values[1])
-        return builder.call(builder.inttoptr(values[0], ir.FunctionType(I64, [I64] * len(words)).as_pointer()), words)
-
-    return int64(int64, types.UniTuple(int64, len(args))), emit
-
-
-@intrinsic
-def _fetch_add(_: Any, address: Any, amount: Any) -> Any:
-    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        return builder.atomic_rmw("add", builder.inttoptr(values[0], I64.as_pointer()), values[1], "acq_rel")
-
-    return int64(int64, int64), emit
 
 
 @intrinsic
@@ -81,69 +73,51 @@ def _directory(_: Any) -> Any:
     return types.CPointer(int64)(), emit
 
 
-@intrinsic
-def _stack(_: Any) -> Any:
-    """The address of 64 zeroed bytes on the stack."""
-
-    def emit(_: Any, builder: Any, *__: Any) -> Any:
-        return builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(I64, 8), zfill=True), I64)
-
-    return int64(), emit
-
-
-@intrinsic
-def _text(_: Any, message: Any) -> Any:
-    """The address of a constant string."""
-
-    def emit(context: Any, builder: Any, *_: Any) -> Any:
-        return builder.ptrtoint(context.insert_const_string(builder.module, message.literal_value), I64)
-
-    return (int64(message), emit) if isinstance(message, types.StringLiteral) else None
-
-
 @inlined
 def _error(api: Any, code: int, message: int) -> int:
-    address = _stack()
+    address = stack()
     error = pointer(address, Error)
     error.struct_size, error.message, error.errc = _ERROR_SIZE, message, code
-    return _invoke(api.XLA_FFI_Error_Create, (address,))
+    return invoke(api.XLA_FFI_Error_Create, (address,))
 
 
-def task(address: int) -> None:
-    """Work on a job until no ticket is left, then give up one share of it.
+def task(tagged: int) -> None:
+    """Work on a job until no ticket is left, then give up one share of it. The caller adds 1 to its address.
 
     A pool thread may start after the call has returned. So the last owner frees the job, and only
     the holder of a ticket touches the buffers.
     """
+    address = tagged & -2
     job = pointer(address, Job)
     units, parts, size = job.call.units, job.call.parts, job.call.scratch
-    worker = _fetch_add(address + _WORKERS, 1)
+    if address == tagged and load(address + _NEXT) < job.tickets:
+        leave(job.core)
+    worker = fetch_add(address + _WORKERS, 1)
     own = job.scratch + size * worker
-    ticket = _fetch_add(address + _NEXT, 1) if worker < job.threads else job.tickets
+    ticket = fetch_add(address + _NEXT, 1)
     while ticket < job.tickets:
         if job.split:
             # Tickets go step by step through all units. A ticket waits only for earlier ones,
             # which running threads hold, so a busy pool cannot deadlock the call.
             step, unit = ticket // units, ticket % units
-            while _fetch_add(address + _DONE, 0) < units * (0 if step < parts else min(step, parts + 1)):
-                _yield()
-            _invoke(job.kernel, (address + _CALL, job.scratch + size * unit, unit, step, step + 1))
+            wait(address + _DONE, units * (0 if step < parts else min(step, parts + 1)))
+            invoke(job.kernel, (address + _CALL, job.scratch + size * unit, unit, step, step + 1))
         else:
             for unit in range(ticket * job.batch, min((ticket + 1) * job.batch, units)):
-                _invoke(job.kernel, (address + _CALL, own, unit, 0, 2 * parts + 1))
-        _fetch_add(address + _DONE, 1)
-        ticket = _fetch_add(address + _NEXT, 1)
-    if _fetch_add(address + _OWNERS, -1) == 1:
-        _free(address)
+                invoke(job.kernel, (address + _CALL, own, unit, 0, 2 * parts + 1))
+        fetch_add(address + _DONE, 1)
+        ticket = fetch_add(address + _NEXT, 1)
+    if fetch_add(address + _OWNERS, -1) == 1:
+        free(address)
 
 
 @inlined
 def _threads(frame: Any) -> int:
     """The size of XLA's pool, which the CPU runtime always has."""
-    address = _stack()
+    address = stack()
     request = pointer(address, Threads)
     request.struct_size, request.ctx, request.num_threads = _THREADS_SIZE, frame.ctx, address + _THREADS_SIZE
-    _invoke(pointer(frame.api, Api).XLA_FFI_ThreadPool_NumThreads, (address,))
+    invoke(pointer(frame.api, Api).XLA_FFI_ThreadPool_NumThreads, (address,))
     return max(pointer(request.num_threads, int64)[0], 1)
 
 
@@ -159,20 +133,18 @@ def handler(frame_address: int) -> int:
     api = pointer(frame.api, Api)
     plan = pointer(pointer(pointer(frame.attrs.attrs, int64)[0], Array).data, int64)
     kernel, units, parts, size, shared = plan[0], plan[1], plan[2], plan[3], plan[4]
-    entry = 2
+    entry = FIRST_ENTRY
     while directory[entry] != kernel:
         if directory[entry] == 0:
-            message = _text("jaxnorm: this executable needs a CPU kernel that is not loaded. Lower it in this process.")
+            message = text("jaxnorm: this executable needs a CPU kernel that is not loaded. Lower it in this process.")
             return _error(api, abi.NOT_FOUND, message)
         entry += 2
     threads = min(_threads(frame), units * parts, shared) if shared > 1 else 1
     # Whole units stay in one core's cache. Too few of them to go round are split, which changes no result.
     split = parts > 1 and threads > 1 and units < 8 * threads and units % threads != 0
-    # One helper more than seems needed: the first to wake is often queued behind this thread, on its core.
-    helpers = threads if threads > 1 else 0
-    address = _malloc(_JOB_SIZE + 64 + size * (units if split else threads))
+    address = malloc(_JOB_SIZE + 64 + size * (units if split else threads))
     if address == 0:
-        return _error(api, abi.RESOURCE_EXHAUSTED, _text("jaxnorm: no memory for a CPU kernel's scratch space"))
+        return _error(api, abi.RESOURCE_EXHAUSTED, text("jaxnorm: no memory for a CPU kernel's scratch space"))
 
     job, call = pointer(address, Job), pointer(address + _CALL, int64)
     for i in range(_PLAN_SIZE):
@@ -183,23 +155,24 @@ def handler(frame_address: int) -> int:
         call[_PLAN_SIZE + frame.args.size + i] = pointer(pointer(frame.rets.rets, int64)[i], Buffer).data
     if job.call.huge:
         # A large result is fresh memory, whose faults on small pages cost more than the kernel.
-        result = call[_PLAN_SIZE + frame.args.size]
-        start = (result + _HUGE_PAGE - 1) & -_HUGE_PAGE
-        _madvise(start, ((result + job.call.huge) & -_HUGE_PAGE) - start, _MADV_HUGEPAGE)
+        ask_for_huge_pages(call[_PLAN_SIZE + frame.args.size], job.call.huge)
     job.kernel, job.scratch = directory[entry + 1], (address + _JOB_SIZE + 63) & -64
-    job.threads, job.split, job.batch = threads, split, max(units // (16 * threads), 1)
+    job.split, job.batch = split, max(units // (16 * threads), 1)
     job.tickets = units * (2 * parts + 1) if split else (units + job.batch - 1) // job.batch
-    job.owners, job.workers, job.next, job.done = helpers + 2, 0, 0, 0
+    job.owners, job.workers, job.next, job.done = threads + 1, 0, 0, 0
+
+    job.core = current_core()
 
     request = job.request
     request.struct_size, request.extension_start = _SCHEDULE_SIZE, 0
     request.ctx, request.task, request.data = frame.ctx, directory[1], address
-    for _ in range(helpers):
-        _invoke(api.XLA_FFI_ThreadPool_Schedule, (address + _REQUEST,))
-    _invoke(directory[1], (address,))
-    while _fetch_add(address + _DONE, 0) < job.tickets:
-        _yield()
-    _invoke(job.kernel, (address + _CALL, 0, units, 0, 0))
-    if _fetch_add(address + _OWNERS, -1) == 1:
-        _free(address)
+    for _ in range(threads - 1):
+        invoke(api.XLA_FFI_ThreadPool_Schedule, (address + _REQUEST,))
+    if threads > 1:
+        let_helpers_leave(advance(directory, 2))
+    invoke(directory[1], (address + 1,))
+    wait(address + _DONE, job.tickets)
+    invoke(job.kernel, (address + _CALL, 0, units, 0, 0))
+    if fetch_add(address + _OWNERS, -1) == 1:
+        free(address)
     return 0

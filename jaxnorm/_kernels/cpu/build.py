@@ -65,7 +65,7 @@ def load(variant: Variant) -> int:
             _connect()
             function = {"forward": forward.forward, "backward": backward.backward}.get(variant.operation, local.local)
             kernel = _compile(function, void(Call(variant), *[int64] * 4), variant)
-            entry = 2 * len(_loaded) + 2
+            entry = bridge.FIRST_ENTRY + 2 * len(_loaded)
             _directory[entry : entry + 2] = _digest(variant), kernel.address
             _loaded[variant] = _digest(variant), kernel
         return _loaded[variant][0]

@@ -31,7 +31,7 @@ def element(at: Cursor, mean: Vector, low: Vector, rstd: Vector) -> Element:
 
 @sweep(needs="residual")
 def _add(at: Cursor) -> None:
-    at.store("total", at.load("x") + at.load("residual"))
+    at.store("total", at.load("x") + at.load("residual"), read_again=True)
 
 
 @sweep(needs="x")

@@ -11,7 +11,7 @@ _TILE = 4096  # elements that stay in the first-level cache between the two pass
 _PART = 1 << 17  # and in the second
 _SHARE = 1 << 16  # elements that pay for waking a thread
 _MAPPED_BYTES = 32 << 20  # from here on, glibc maps every allocation anew
-_STREAMING_BYTES = 4 << 20  # a larger result would only push the inputs out of cache
+_STREAMING_BYTES = {"forward": 12 << 20, "backward": 4 << 20}  # a larger result would push the inputs out of cache
 
 
 # The numbers of a plan that a family fixes. Kernels get them as constants, which removes whole loops.
@@ -149,7 +149,7 @@ def plan(operation: str, layout: Layout, itemsize: int, mask_shape: tuple[int, .
         per_table=samples // layout.size(layout.tables),
         ahead=ahead,
         beyond=beyond,
-        streaming=int(size * itemsize >= _STREAMING_BYTES and whole_cache_lines),
+        streaming=int(size * itemsize >= _STREAMING_BYTES[operation] and whole_cache_lines),
         mask_sample=m * c * r * (mask_shape[0] > 1),
         mask_row=c * r * (m > 1),
         mask_channel=r * (c > 1),

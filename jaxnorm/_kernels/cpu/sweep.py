@@ -28,6 +28,9 @@ class Cursor:
     def has(self, name: str) -> bool:
         return name in self.loops.kind.dtypes
 
+    def dtype(self, name: str) -> str | None:
+        return self.loops.kind.dtypes.get(name)
+
     def _read(self, name: str, index: Any, by_lane: bool) -> Vector:
         return self.loops.read(*self.loops.buffer(name, index), by_lane, self.valid)
 
@@ -35,10 +38,11 @@ class Cursor:
         """From an operand of x's shape."""
         return self._read(name, self.offset, True)
 
-    def store(self, name: str, value: Vector) -> None:
+    def store(self, name: str, value: Vector, read_again: bool = False) -> None:
+        """To a result of x's shape; past the caches if it is large, unless the kernel also reads it."""
         pointer, element = self.loops.buffer(name, self.offset)
         stored = vector.encode(value, element)
-        if self.valid is None and name != "total":  # which is read again at once
+        if self.valid is None and not read_again:
             vector.stream(self.builder, pointer, stored, self.loops.word("streaming"))
         else:
             vector.store(self.builder, pointer, stored, self.valid)
