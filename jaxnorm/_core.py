@@ -85,9 +85,8 @@ def run_grouped(spec: Spec, a: Operands, options: Options, axis: int, groups: in
         return value.reshape(*value.shape[:axis], *halves, *value.shape[axis + 1 :])
 
     axes = tuple(sorted([i + (i > axis) for i in spec.axes] + [axis + 1]))
-    return run(spec._replace(axes=axes), {name: split(value) for name, value in a.items()}, options)["y"].reshape(
-        x.shape
-    )
+    out = run(spec._replace(axes=axes), {name: split(value) for name, value in a.items()}, options)
+    return out["y"].reshape(x.shape)
 
 
 def _run_by_channel(spec: Spec, a: Operands, options: Options, axis: int, groups: int) -> Array:

@@ -82,7 +82,9 @@ def interpret(monkeypatch):
 
     def run(function, cotangents, *args):
         calls = []
-        monkeypatch.setattr(_core, "_forward", lambda *call: calls.append(call) or {"y": call[1]["x"]})
+        monkeypatch.setattr(
+            _core, "_forward", lambda *call: calls.append(call) or dict.fromkeys(("y", "total"), call[1]["x"])
+        )
         with jax.disable_jit(), _kernels.selected("gpu"):
             function(*args)
         ((spec, a),) = calls

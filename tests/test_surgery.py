@@ -82,6 +82,7 @@ WIRINGS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Using 'Module.sow")
 @pytest.mark.parametrize("name", WIRINGS)
 def test_fold_follows_the_data(name):
     check_fold(Net(WIRINGS[name][0]), WIRINGS[name][1])

@@ -59,10 +59,7 @@ def _local_kernel(operation: str, spec: Window, x: Any, results: Operands) -> tu
         raise NotImplementedError("the kernel takes k ≥ 1e-12 and beta ≤ 2")
     layout = Layout("rows", (x.size // row, row), (), (), (0,), (), (1,), (), (1,))
     cuts = plan("forward", layout, x.dtype.itemsize, None)
-    cuts = cuts._replace(
-        scratch=2 * real.itemsize * cuts.tile * row + -(2 * real.itemsize * cuts.tile * row) % 64,
-        spacing=row // x.shape[axis],
-    )
+    cuts = cuts._replace(scratch=2 * real.itemsize * cuts.tile * row, spacing=row // x.shape[axis])
     variant = Variant(operation, "rows", False, False, None, False, (), (spec.below, spec.above))
     constants = {name: np.array([getattr(spec, name)], real) for name in ("alpha", "beta", "k")}
     return lambda _, a: _call(variant, cuts, a | constants, results), "the local kernel"

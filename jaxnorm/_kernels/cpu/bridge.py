@@ -132,14 +132,14 @@ def handler(frame_address: int) -> int:
         return 0
     api = pointer(frame.api, Api)
     plan = pointer(pointer(pointer(frame.attrs.attrs, int64)[0], Array).data, int64)
-    kernel, units, parts, size, shared = plan[0], plan[1], plan[2], plan[3], plan[4]
+    kernel, units, parts, size, most = plan[0], plan[1], plan[2], plan[3], plan[4]
     entry = FIRST_ENTRY
     while directory[entry] != kernel:
         if directory[entry] == 0:
             message = text("jaxnorm: this executable needs a CPU kernel that is not loaded. Lower it in this process.")
             return _error(api, abi.NOT_FOUND, message)
         entry += 2
-    threads = min(_threads(frame), units * parts, shared) if shared > 1 else 1
+    threads = min(_threads(frame), units * parts, most) if most > 1 else 1
     # Whole units stay in one core's cache. Too few of them to go round are split, which changes no result.
     split = parts > 1 and threads > 1 and units < 8 * threads and units % threads != 0
     address = malloc(_JOB_SIZE + 64 + size * (units if split else threads))
@@ -160,7 +160,6 @@ def handler(frame_address: int) -> int:
     job.split, job.batch = split, max(units // (16 * threads), 1)
     job.tickets = units * (2 * parts + 1) if split else (units + job.batch - 1) // job.batch
     job.owners, job.workers, job.next, job.done = threads + 1, 0, 0, 0
-
     job.core = current_core()
 
     request = job.request
