@@ -236,6 +236,7 @@ class Moments:
                 f"Moments.merge: the shapes {self.mean.shape} and {other.mean.shape} differ. "
                 "Take both over the same axes."
             )
+        other = other._sharded_as(self)
         mean, var, count = jax.tree.leaves(
             jax.tree.map(lambda a, b: widen(jnp.stack(jnp.broadcast_arrays(a, b, self.mean)[:2])), self, other)
         )
@@ -247,11 +248,24 @@ class Moments:
 
         A set that is empty or not finite in `batch` keeps its old values.
         """
+        batch = batch._sharded_as(self)
         usable = batch.usable
         return Moments(
             running_average(self.mean, batch.mean, momentum, usable),
             running_average(self.var, batch.var, momentum, usable),
         )
+
+    def _sharded_as(self, other: "Moments") -> "Moments":
+        """Stored statistics keep their explicit sharding, however a batch's channels were split."""
+        wanted = jax.typeof(other.mean).sharding
+
+        def move(a: Array) -> Array:
+            own = jax.typeof(a).sharding
+            if own.spec == wanted.spec or a.shape != other.mean.shape:
+                return a
+            return jax.sharding.reshard(a, wanted.update(mesh=own.mesh) if wanted.mesh.empty else wanted)
+
+        return jax.tree.map(move, self)
 
     @property
     def usable(self) -> Array:

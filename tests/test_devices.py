@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxnorm as jn
+import jaxnorm.nnx
 from tests.oracle import FIVE, Norm, assert_close, in_float64, step, true_step
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
@@ -192,3 +194,17 @@ def test_transformations_with_explicit_axes(use):
     with jax.set_mesh(mesh):
         placed = jax.device_put((dy, x), P("d", None, "m") if use == "residual" else P("d", "m"))
         assert_close((partial(run, norm) if use == "eager" else jax.jit(partial(run, norm)))(*placed), want)
+
+
+@pytest.mark.parametrize("stored", [P(), P("d")], ids=["replicated", "sharded"])
+@pytest.mark.parametrize("spec", [P("d"), P(None, None, "d")], ids=["batch", "channels"])
+def test_running_statistics_keep_their_explicit_sharding(spec, stored):
+    x = FIVE[2].arrays((8, 5, 8))[1]
+    want = x.mean((0, 1))
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        layer, x = jaxnorm.nnx.BatchNorm(8, momentum=0.0, rngs=nnx.Rngs(0)), jax.device_put(x, spec)
+        nnx.update(layer, jax.device_put(nnx.state(layer, nnx.BatchStat), stored))
+        recalibrated = jaxnorm.nnx.recalibrate(layer, [x], progress=False)
+        nnx.jit(lambda layer, x: layer(x))(layer, x)
+        assert any(layer.mean[...].sharding.spec) == any(stored)
+        assert_close((layer.mean[...], recalibrated.mean[...]), (want, want))

@@ -3,6 +3,7 @@
 import dataclasses
 import pickle
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -236,3 +237,11 @@ def test_a_pipeline_with_column_names():
     assert_close(scalers.from_sklearn(peer)(table), peer.transform(table))
     with pytest.raises(ValueError, match="another order"):
         scalers.from_sklearn(peer)(table[["b", "a", "c"]])
+
+
+def test_a_stored_file_of_format_1_opens():
+    """It holds every kind in a chain: clip, log, five affine scalers, then Cholesky whitening, which undoes those."""
+    table = pd.DataFrame({"a": [1.0, 2, 3, 4], "b": [2.0, 1, 6, 3]})
+    logs = np.log(table.to_numpy())
+    want = np.linalg.solve(np.linalg.cholesky(np.cov(logs.T, bias=True)), (logs - logs.mean(0)).T).T
+    assert_close(scalers.load(Path(__file__).with_name("scaler-format-1.npz"))(table), want)

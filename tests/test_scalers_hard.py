@@ -102,6 +102,12 @@ def test_an_all_nan_chunk(wrap):
 
 
 @both
+@pytest.mark.parametrize("fit", [*CENTRED[:4], scalers.maxabs, scalers.clip])
+def test_a_feature_that_was_never_seen_gives_nan(wrap, fit):
+    assert np.isnan(wrap(fit)(np.float32([[np.nan, 1], [np.nan, 2]]))([[1.0, 5.0]])).tolist() == [[True, False]]
+
+
+@both
 def test_a_long_stream_keeps_moving(wrap):
     scaler = scalers.zscore([0.0, 2.0])
     for _ in range(31):

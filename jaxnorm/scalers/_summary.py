@@ -174,7 +174,7 @@ def quantiles(sample: Sample, **fractions: float) -> Summary:
         from jaxnorm.scalers import _host
 
         found = _host.quantiles(sample.rows()[0], (*fractions.values(), 0, 1))
-        sample.check_extremes(found[-2], found[-1])
+        sample.check_extremes(*np.where(found[0] > 0, found[-2:], 0))
         pieces = list(split(found[:-2]).swapaxes(0, 1))
     else:
         *pieces, infinities = _quantiles_on_device(
