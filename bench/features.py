@@ -21,7 +21,7 @@ def _rms(x):
     return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)
 
 
-def _fit_transform(fit):
+def fit_and_apply(fit):
     return lambda x: fit(x)(x)
 
 
@@ -43,12 +43,12 @@ TRAINED = {
     "weight_norm": (jn.weight_norm, lambda x: x * jax.lax.rsqrt(jnp.sum(x * x, AXES) + 1e-12)),
 }
 FITTED = {
-    "zscore": (_fit_transform(jn.scalers.zscore), lambda x: (x - jnp.nanmean(x, AXES)) / jnp.nanstd(x, AXES)),
+    "zscore": (fit_and_apply(jn.scalers.zscore), lambda x: (x - jnp.nanmean(x, AXES)) / jnp.nanstd(x, AXES)),
     "minmax": (
-        _fit_transform(jn.scalers.minmax),
+        fit_and_apply(jn.scalers.minmax),
         lambda x: (x - (low := jnp.nanmin(x, AXES))) / (jnp.nanmax(x, AXES) - low),
     ),
-    "robust": (_fit_transform(jn.scalers.robust), _robust),
+    "robust": (fit_and_apply(jn.scalers.robust), _robust),
 }
 
 

@@ -7,20 +7,16 @@ import numpy as np
 from sklearn import decomposition, preprocessing
 
 import jaxnorm as jn
+from bench.features import fit_and_apply
 from bench.measure import record
 from jaxnorm._timing import race
 
-
-def _fit_transform(fit):
-    return lambda x: fit(x)(x)
-
-
 PAIRS = {
-    "zscore": (_fit_transform(jn.scalers.zscore), preprocessing.StandardScaler),
-    "minmax": (_fit_transform(jn.scalers.minmax), preprocessing.MinMaxScaler),
-    "maxabs": (_fit_transform(jn.scalers.maxabs), preprocessing.MaxAbsScaler),
-    "robust": (_fit_transform(jn.scalers.robust), preprocessing.RobustScaler),
-    "whiten": (_fit_transform(partial(jn.scalers.whiten, method="pca")), partial(decomposition.PCA, whiten=True)),
+    "zscore": (fit_and_apply(jn.scalers.zscore), preprocessing.StandardScaler),
+    "minmax": (fit_and_apply(jn.scalers.minmax), preprocessing.MinMaxScaler),
+    "maxabs": (fit_and_apply(jn.scalers.maxabs), preprocessing.MaxAbsScaler),
+    "robust": (fit_and_apply(jn.scalers.robust), preprocessing.RobustScaler),
+    "whiten": (fit_and_apply(partial(jn.scalers.whiten, method="pca")), partial(decomposition.PCA, whiten=True)),
     "unit_norm": (jn.unit_norm, preprocessing.Normalizer),
 }
 TABLES = [

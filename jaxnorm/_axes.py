@@ -13,6 +13,7 @@ from jaxnorm._inputs import check_numeric
 Axis = int | Sequence[int]
 Axes = tuple[int, ...]
 Shape = tuple[int, ...]
+Operands = dict[str, Any]  # arrays or their types, by name
 WHOLE, REAL = (int, np.integer), (int, float, np.integer, np.floating)
 
 

@@ -2,7 +2,6 @@
 
 from typing import Any, Literal, NamedTuple, Unpack
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,7 +10,7 @@ from jaxnorm._core import Options, prepare
 from jaxnorm._elements import Element
 from jaxnorm._inputs import Data, compiled
 from jaxnorm._moments import across_devices, members, running_average, statistics, sum_over_devices, widen
-from jaxnorm._spectral import inverse_root, matmul, plain_inverse_root
+from jaxnorm._spectral import inverse_root, matmul, outer_products, plain_inverse_root
 
 
 class Whitening(NamedTuple):
@@ -55,10 +54,7 @@ def _measure(x: Array, mask: Any, groups: int, options: Options) -> tuple[Array,
         stats = across_devices(stats, *devices)
     deviation, count = (x - stats.mean) - stats.low, stats.count.max()
     inside = _by_group(deviation if mask is None else jnp.where(mask, deviation, 0), groups)
-    replicated = (
-        {"out_sharding": jax.typeof(x).sharding.update(spec=jax.P())} if any(jax.typeof(x).sharding.spec) else {}
-    )
-    products = lax.dot_general(inside, inside, ((axes, axes), ((x.ndim - 1,),) * 2), "highest", **replicated)
+    products = outer_products(inside, axes, (x.ndim - 1,))
     if devices[0] is not None:
         products = sum_over_devices(products, *devices)
     return deviation, stats.mean.ravel(), products / jnp.maximum(count, 1), count

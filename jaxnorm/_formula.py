@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorm._axes import Axes
+from jaxnorm._axes import Axes, Operands
 from jaxnorm._elements import Element
 from jaxnorm._moments import Statistics, members, statistics, total, widen
-
-Operands = dict[str, Any]
 
 
 class Spec(NamedTuple):

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxnorm._axes import Axes, collapsed, others
 from jaxnorm._inputs import as_array
+from jaxnorm._sharding import shard_like
 
 _SAMPLES = 27
 Groups = Sequence[Sequence[int]] | None
@@ -257,15 +258,7 @@ class Moments:
 
     def _sharded_as(self, other: "Moments") -> "Moments":
         """Stored statistics keep their explicit sharding, however a batch's channels were split."""
-        wanted = jax.typeof(other.mean).sharding
-
-        def move(a: Array) -> Array:
-            own = jax.typeof(a).sharding
-            if own.spec == wanted.spec or a.shape != other.mean.shape:
-                return a
-            return jax.sharding.reshard(a, wanted.update(mesh=own.mesh) if wanted.mesh.empty else wanted)
-
-        return jax.tree.map(move, self)
+        return jax.tree.map(lambda a: shard_like(a, other.mean) if a.shape == other.mean.shape else a, self)
 
     @property
     def usable(self) -> Array:

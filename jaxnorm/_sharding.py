@@ -8,8 +8,7 @@ import jax
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from jaxnorm._axes import Axes, Shape
-from jaxnorm._formula import Operands
+from jaxnorm._axes import Axes, Operands, Shape
 
 
 def sharding_like(x: Any, shape: Shape) -> NamedSharding:

@@ -1,10 +1,12 @@
-"""The inverse square root of a covariance matrix, with a derivative that is finite at equal eigenvalues."""
+"""Covariance matrices, and their inverse square root with a derivative that is finite at equal eigenvalues."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+
+from jaxnorm._axes import Axes
 
 
 def matmul(*matrices: Any) -> Any:
@@ -14,6 +16,13 @@ def matmul(*matrices: Any) -> Any:
         traced = isinstance(first, jax.Array) or isinstance(matrix, jax.Array)
         first = jnp.matmul(first, matrix, precision="highest") if traced else first @ matrix
     return first
+
+
+def outer_products(x: Array, axes: Axes, groups: Axes = ()) -> Array:
+    """Σ x xᵀ over `axes`, apart for each position on `groups`; replicated where x is explicitly sharded."""
+    sharding = jax.typeof(x).sharding
+    replicated = sharding.update(spec=jax.P()) if any(sharding.spec) else None
+    return lax.dot_general(x, x, ((axes, axes), (groups, groups)), "highest", out_sharding=replicated)
 
 
 def spectrum(covariance: Any, noise: Any = None) -> tuple[Any, Any, Any]:

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxnorm._axes import Axes, Axis
 from jaxnorm._inputs import Data
 from jaxnorm._moments import wide_dtype
-from jaxnorm._spectral import inverse_root, matmul, plain_inverse_root, roots, spectrum
+from jaxnorm._spectral import inverse_root, matmul, outer_products, plain_inverse_root, roots, spectrum
 from jaxnorm.scalers._affine import pieces_of
 from jaxnorm.scalers._precise import SHRINK, exact, gap, split, stored_dtype, value
 from jaxnorm.scalers._scaler import Scaler, result_dtype
@@ -60,12 +60,7 @@ def _measure_on_host(sample: Sample) -> Summary:
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _covariance(x: Array, mean: Array, axes: Axes, axis_name: Hashable) -> Array:
     deviations = jnp.where(jnp.isnan(x), 0, gap([jnp.nan_to_num(x, posinf=np.inf, neginf=-np.inf)], mean) / SHRINK)
-    replicated = (
-        {"out_sharding": jax.typeof(mean[0, 0]).sharding.update(spec=jax.P())}
-        if any(jax.typeof(x).sharding.spec)
-        else {}
-    )
-    products = lax.dot_general(deviations, deviations, ((axes, axes), ((), ())), "highest", **replicated)
+    products = outer_products(deviations, axes)
     return over_devices(lax.psum, products, axis_name)
 
 
