@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint bench h100
 
 demo: $(VENV)/has-demo
 	$(BIN)/python docs/demo.py
@@ -20,16 +20,9 @@ lint: $(VENV)/has-lint
 bench: $(VENV)/has-test
 	$(BIN)/python -m bench $(ARGS)
 
-ON_GPU = $(BIN)/python -m pytest -q tests/test_conformance.py tests/test_hard_numbers.py tests/test_fusion.py \
-	tests/test_masks.py tests/test_transformations.py tests/test_repeatable.py
-
-gpu-check: export XLA_PYTHON_CLIENT_PREALLOCATE = false
-gpu-check: $(VENV)/has-test $(VENV)/has-cuda $(VENV)/has-torch
-	$(BIN)/python -c "import jax; print(jax.devices('gpu'))"
-	$(ON_GPU)
-	compute-sanitizer --tool memcheck --error-exitcode 1 $(ON_GPU) -k gpu
-	compute-sanitizer --tool racecheck --error-exitcode 1 $(ON_GPU) -k gpu
-	$(BIN)/python -m bench --suites norms pytorch models --out docs/results/gpu
+# This compiles for an H100 without one. It installs JAX's CUDA packages, of about 5 GB, so give it its own VENV.
+h100: $(VENV)/has-cuda
+	$(BIN)/python -m bench.h100 $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

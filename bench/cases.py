@@ -14,6 +14,8 @@ class Case(NamedTuple):
     activation: str | None = None
     inference: bool = False
     groups: int = 32
+    mask: str | None = None  # "padding" has size 1 on the channels, and "full" has x's shape
+    residual: bool = False
 
     @property
     def axis(self) -> int:
@@ -27,8 +29,19 @@ class Case(NamedTuple):
     def bytes(self) -> int:
         return math.prod(self.shape) * {"float64": 8, "float32": 4}.get(self.dtype, 2)
 
+    def floor(self, what: str) -> int:
+        """The least traffic. "forward" reads x and writes y, and "step" also reads x and dy and writes dx."""
+        arrays = {"forward": 4, "step": 8} if self.residual else {"forward": 2, "step": 5}
+        return arrays[what] * self.bytes
+
+    @property
+    def mask_shape(self) -> tuple[int, ...]:
+        channels = self.axis % len(self.shape)
+        return tuple(1 if i == channels and self.mask == "padding" else size for i, size in enumerate(self.shape))
+
     def __str__(self) -> str:
-        words = [self.norm, self.activation and f"+ {self.activation}", "×".join(map(str, self.shape))]
+        words = [self.residual and "add +", self.norm, self.activation and f"+ {self.activation}"]
+        words += ["×".join(map(str, self.shape)), self.mask and f"{self.mask} mask"]
         words += [{"bfloat16": "bf16", "float16": "f16", "float64": "f64"}.get(self.dtype)]
         return " ".join(filter(None, [*words, self.first and "first", self.inference and "inference"]))
 
@@ -90,6 +103,20 @@ CPU = [
     # Fixed statistics
     Case("batch", (32, 28, 28, 64), inference=True),
     Case("batch", (1, 64, 56, 56), first=True, inference=True),
+]
+
+# For the XLA path, beside the five usual ones.
+XLA_ON_CPU = [
+    Case("layer", (6, 500, 896)),
+    Case("layer", (30000, 80)),
+    Case("layer", (1200, 1536), BF16),
+    Case("layer", (6, 48, 60, 60), first=True),
+    Case("rms", (700, 3072)),
+    Case("batch", (40, 17, 17, 160)),
+    Case("batch", (1000, 700)),
+    Case("batch", (20, 48, 30, 30), first=True),
+    Case("group", (6, 24, 24, 384), activation="silu"),
+    Case("instance", (6, 80, 80, 40)),
 ]
 
 ACCELERATOR = [

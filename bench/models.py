@@ -9,7 +9,7 @@ import jaxnorm.nnx
 from bench.measure import compare, on_cpu, record
 
 
-def _norms(library, fused, dtype):
+def norm_factory(library, fused, dtype):
     """A factory of a layer with the activation after it, which is part of the layer only if `fused`."""
 
     def norm(name, activation=None, **options):
@@ -50,7 +50,7 @@ def _training_step(body, library, fused, dtype, width, x):
     class Model(nn.Module):
         @nn.compact
         def __call__(self, x):
-            return nn.Dense(10)(body(x, _norms(library, fused, dtype), dtype, width))
+            return nn.Dense(10)(body(x, norm_factory(library, fused, dtype), dtype, width))
 
     variables = jax.jit(Model().init)(jax.random.key(0), x)
 

@@ -16,7 +16,7 @@ import jaxnorm.linen
 import jaxnorm.nnx
 from bench import cases
 from bench.cases import Case
-from bench.contenders import arrays, flat, floor_forward, floor_step, layer_options, linen_forward
+from bench.contenders import arrays, flat, floor_forward, floor_step, layer_options, linen_forward, with_implementation
 from bench.measure import compare, on_cpu, record
 from jaxnorm._timing import race, training_step
 
@@ -38,37 +38,27 @@ def _steps(forwards):
     return {name: training_step(forward) for name, forward in forwards.items()}
 
 
-def _with(implementation, forward):
-    def call(*args):
-        with jn.use_implementation(implementation):
-            return forward(*args)
-
-    return call
-
-
 def norms(wanted):
-    """Forward and step, against Flax and the floor. On a GPU, the kernels are also timed by name."""
+    """Forward and step, against Flax and the floor."""
     for case in filter(wanted, cases.CPU if on_cpu() else cases.ACCELERATOR):
         dy, *args = arrays(case)
         forwards = _forwards(case)
-        if jax.default_backend() == "gpu" and case.norm not in ("batch", "local"):
-            forwards["kernel"] = _with("gpu", forwards["jaxnorm"])
-        for what, functions, floor, inputs, passes in (
-            ("forward", forwards, floor_forward, args, 2),
-            ("step", _steps(forwards), floor_step, (dy, *args), 5),
+        for what, functions, floor, inputs in (
+            ("forward", forwards, floor_forward, args),
+            ("step", _steps(forwards), floor_step, (dy, *args)),
         ):
             times = compare(functions | {"floor": floor}, *inputs, floor=[flat(a) for a in inputs[:-2]])
             if on_cpu():  # as PyTorch is timed: with no other contender in between to empty the caches
                 times |= compare({"alone": functions["jaxnorm"]}, *inputs, seconds=0.3)
-            yield record(case, what, times, input_bytes=case.bytes, traffic=passes * case.bytes)
+            yield record(case, what, times, input_bytes=case.bytes, traffic=case.floor(what))
 
 
 def formula(wanted):
     """The XLA path, which runs where no kernel does."""
-    for case in filter(wanted, FIVE):
+    for case in filter(wanted, FIVE + cases.XLA_ON_CPU):
         dy, *args = arrays(case)
         forwards = _forwards(case)
-        forwards["jaxnorm"] = _with("xla", forwards["jaxnorm"])
+        forwards["jaxnorm"] = with_implementation("xla", forwards["jaxnorm"])
         yield record(case, "forward", compare(forwards, *args))
         yield record(case, "step", compare(_steps(forwards), dy, *args))
 

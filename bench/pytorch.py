@@ -74,12 +74,18 @@ def _seconds(run):
     return statistics.median(times)
 
 
+def timed(case, compiled):
+    """The seconds of "forward" and of "step": eager in its better layout, or compiled in the case's."""
+    torch.compiler.reset()
+    forward, layouts = _forward(case), list(_layouts(case))
+    if compiled:
+        forward, layouts = torch.compile(forward, dynamic=False), layouts[:1]
+    runs = {"forward": _infer, "step": _train}
+    return {what: min(_seconds(partial(run, forward, *args)) for args in layouts) for what, run in runs.items()}
+
+
 def pytorch(wanted):
-    """Eager in its better layout, and compiled in the case's."""
     for case in filter(wanted, cases.ACCELERATOR if CUDA else cases.CPU):
-        torch.compiler.reset()
-        forward, layouts = _forward(case), list(_layouts(case))
-        compiled = torch.compile(forward, dynamic=False)
-        for what, run in (("forward", _infer), ("step", _train)):
-            eager = min(_seconds(partial(run, forward, *args)) for args in layouts)
-            yield record(case, what, {"torch": eager, "torch.compile": _seconds(partial(run, compiled, *layouts[0]))})
+        eager, compiled = timed(case, compiled=False), timed(case, compiled=True)
+        for what in eager:
+            yield record(case, what, {"torch": eager[what], "torch.compile": compiled[what]})

@@ -29,7 +29,7 @@ def line(row):
     return f"{row['case']:36} {row['what']:24} {values}"
 
 
-def _markdown(header, rows):
+def markdown_table(header, rows):
     return "\n".join("| " + " | ".join(cells) + " |" for cells in (header, ["---"] * len(header), *rows))
 
 
@@ -43,7 +43,7 @@ def _table(rows):
         + ([f"{row['traffic'] / row['values']['jaxnorm'] / 1e9:.0f}" if "traffic" in row else ""] if traffic else [])
         for row in rows
     ]
-    return _markdown(["Case", "What", *names, *(f"{peer} / jaxnorm" for peer in peers), *["GB/s"] * traffic], body)
+    return markdown_table(["Case", "What", *names, *(f"{peer} / jaxnorm" for peer in peers), *["GB/s"] * traffic], body)
 
 
 def _summary(rows):
@@ -55,7 +55,7 @@ def _summary(rows):
         for peer in dict.fromkeys(name for row in found for name in row):
             values = [row[peer] for row in found if peer in row]
             body.append([what, peer, *(f"{f(values):.2f}" for f in (statistics.geometric_mean, min, max))])
-    return _markdown(["Inputs of 1 MB or more", "Peer / jaxnorm", "Geometric mean", "Lowest", "Highest"], body)
+    return markdown_table(["Inputs of 1 MB or more", "Peer / jaxnorm", "Geometric mean", "Lowest", "Highest"], body)
 
 
 def markdown(results):
@@ -74,7 +74,7 @@ def plot(results, path):
     rows = [row for row in results["suites"]["norms"] if row["what"] == "step"]
     figure = Figure(figsize=(8.5, 1.6 + 0.24 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for name, marker in {"floor": "|", "torch": "s", "torch.compile": "^", "kernel": "D", "jaxnorm": "o"}.items():
+    for name, marker in {"floor": "|", "torch": "s", "torch.compile": "^", "jaxnorm": "o"}.items():
         points = [(r["values"]["flax"] / r["values"][name], i) for i, r in enumerate(rows) if name in r["values"]]
         if points:
             axes.scatter(*zip(*points, strict=True), marker=marker, label=name, zorder=2)

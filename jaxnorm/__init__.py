@@ -4,24 +4,19 @@ The Flax layers are in `jaxnorm.nnx` and `jaxnorm.linen`.
 """
 
 from jaxnorm import backward, scalers
-from jaxnorm._check import check_gradients
-from jaxnorm._decorrelate import Whitening, decorrelated_batch_norm
-from jaxnorm._kernels import Choice, explain, use_implementation
-from jaxnorm._local import local_response_norm
-from jaxnorm._moments import Moments
-from jaxnorm._normalize import (
-    add_layer_norm,
-    add_rms_norm,
-    batch_norm,
-    group_norm,
-    instance_norm,
-    layer_norm,
-    moments,
-    normalize,
-    rms_norm,
-)
-from jaxnorm._unit import unit_norm
-from jaxnorm._weights import weight_norm, weight_standardization
+from jaxnorm._functions.batch import batch_norm
+from jaxnorm._functions.decorrelated import Whitening, decorrelated_batch_norm
+from jaxnorm._functions.explain import explain
+from jaxnorm._functions.gradient_check import check_gradients
+from jaxnorm._functions.local_response import local_response_norm
+from jaxnorm._functions.moments import Moments, moments
+from jaxnorm._functions.normalize import normalize
+from jaxnorm._functions.presets import add_layer_norm, add_rms_norm, group_norm, instance_norm, layer_norm, rms_norm
+from jaxnorm._functions.unit import unit_norm
+from jaxnorm._functions.weights import weight_norm, weight_standardization
+from jaxnorm._kernels.choose import Choice, use_implementation
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Choice",

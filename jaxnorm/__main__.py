@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import flax.linen
 import jax
@@ -22,10 +22,10 @@ _LAYERS = {
 }
 
 
-def _forward(library: Any, name: str) -> Callable[..., jax.Array]:
+def _forward(library: ModuleType, name: str) -> Callable[..., jax.Array]:
     layer = getattr(library, name)(**({"use_running_average": False} if name == "BatchNorm" else {}))
 
-    def forward(x: Any, scale: Any, bias: Any) -> jax.Array:
+    def forward(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
         return layer.apply({"params": {"scale": scale, "bias": bias}}, x, mutable="batch_stats")[0]
 
     return forward

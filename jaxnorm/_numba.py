@@ -2,10 +2,14 @@
 
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
+
+Compiled = TypeVar("Compiled")
 
 
-def cached(decorator: Callable[..., Any], function: Any, tag: str) -> Any:
+def cached(
+    decorator: Callable[..., Callable[[Callable[..., object]], Compiled]], function: Callable[..., object], tag: str
+) -> Compiled:
     """`decorator(cache=True)(function)`, with cache files of its own for each `tag`.
 
     Numba names them after the function, and watches only that function's source file. Two processes

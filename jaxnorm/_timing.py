@@ -4,12 +4,11 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 
 
-def race(contenders: Mapping[str, Callable[[], Any]], seconds: float = 0.5, rounds: int = 9) -> dict[str, float]:
+def race(contenders: Mapping[str, Callable[[], object]], seconds: float = 0.5, rounds: int = 9) -> dict[str, float]:
     """Each contender's median time in seconds. They run in turn, so that drift hits all alike."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for run in contenders.values():
@@ -27,10 +26,10 @@ def race(contenders: Mapping[str, Callable[[], Any]], seconds: float = 0.5, roun
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def training_step(forward: Callable[..., Any]) -> Callable[..., Any]:
+def training_step(forward: Callable[..., object]) -> Callable[..., object]:
     """`(dy, *args) -> (y, gradients)`: the forward and backward pass."""
 
-    def step(dy: Any, *args: Any) -> Any:
+    def step(dy: object, *args: object) -> object:
         y, pull_back = jax.vjp(forward, *args)
         return y, pull_back(dy)
 

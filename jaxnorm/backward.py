@@ -1,23 +1,35 @@
 """The gradients of normalization, derived by hand.
 
-`normalize` and `batch_norm_inference` run the very formulas that training runs, in `_elements.py`.
+`normalize` and `batch_norm_inference` run the very formulas that training runs, in `_math/elementwise.py`.
 The functions `d_*` are the six chain-rule equations of the batch norm paper (Ioffe and Szegedy 2015,
 section 3), for any set of m values; chained, they collapse into the one line of `normalize`.
 """
 
-from typing import Any, NamedTuple, Unpack
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from jaxnorm import _formula, _spectral, _unit, _window
-from jaxnorm._axes import Axis, Checks, others
-from jaxnorm._core import Options, floating, prepare
-from jaxnorm._formula import Operands, Spec
-from jaxnorm._inputs import Data, compiled
-from jaxnorm._local import window_of
-from jaxnorm._moments import Moments, widen
-from jaxnorm._normalize import given_statistics
+from jaxnorm._arrays.axes import Axis, others
+from jaxnorm._arrays.checks import Checks, numeric
+from jaxnorm._arrays.compiled import compiled
+from jaxnorm._arrays.dtypes import floating, widen
+from jaxnorm._arrays.errors import bad_value
+from jaxnorm._arrays.inputs import Data
+from jaxnorm._functions.batch import given_statistics
+from jaxnorm._functions.local_response import window_of
+from jaxnorm._functions.moments import Moments
+from jaxnorm._functions.normalize import Options, Sets, prepare
+from jaxnorm._functions.unit import vector_axes
+from jaxnorm._math import local_response, norm, unit
+from jaxnorm._math.activations import ActivationName
+from jaxnorm._math.collectives import IndexGroups
+from jaxnorm._math.inverse_root import inverse_root_derivative
+from jaxnorm._math.operands import BackwardInputs, Statistics
 
 __all__ = [
     "Gradients",
@@ -43,27 +55,40 @@ class Gradients(NamedTuple):
     bias: Array | None
 
 
-def _gradients(check: Checks, spec: Spec, a: Operands, dy: Array, scale: Any, bias: Any, options: Options) -> Gradients:
-    if dy.shape != check.shape:
-        raise check.error(f"dy has shape {dy.shape}, but x has shape {check.shape}. They must be equal.")
-    if options.get("axis_name") is not None:
-        raise check.error("axis_name is not supported here. Use jax.vjp of the forward function.")
-    out = _formula.backward(spec, a | _formula.forward(spec._replace(dtype=None), a) | {"d_y": dy})
-    d_scale = None if scale is None else out["d_scale"].reshape(scale.shape)
-    return Gradients(out["d_x"], d_scale, None if bias is None else out["d_bias"].reshape(bias.shape))
+def _gradients(
+    dy: Data,
+    x: Data,
+    sets: Sets,
+    scale: Data | None,
+    bias: Data | None,
+    options: Options,
+    statistics: Statistics | None = None,
+) -> Gradients:
+    spec, inputs = prepare(x, sets, scale, bias, options, statistics=statistics)
+    if options.axis_name is not None:
+        raise bad_value("axis_name is not supported here. Use jax.vjp of the forward function.")
+    saved = norm.save(inputs, norm.forward(spec._replace(dtype=None), inputs))
+    found = norm.backward(spec, BackwardInputs(saved, Checks.of(x).same_shape(dy, "dy")))
+    assert found.x is not None
+    d_scale = None if found.scale is None else found.scale.reshape(numeric(scale, "scale").shape)
+    return Gradients(found.x, d_scale, None if found.bias is None else found.bias.reshape(numeric(bias, "bias").shape))
 
 
 @compiled
 def normalize(
     dy: Data,
     x: Data,
-    scale: Data = None,
-    bias: Data = None,
+    scale: Data | None = None,
+    bias: Data | None = None,
     *,
     axis: Axis,
     center: bool = True,
-    epsilon: float = 1e-6,
-    **options: Unpack[Options],
+    epsilon: float | Array = 1e-6,
+    mask: Data | None = None,
+    axis_name: Hashable = None,
+    axis_index_groups: IndexGroups | None = None,
+    activation: ActivationName | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Gradients:
     """The gradients of `jaxnorm.normalize` for any set S_i, given dy = ∂ℓ/∂y.
 
@@ -78,34 +103,35 @@ def normalize(
     >>> print(jn.backward.normalize([1.0, -2.0, 0.5], [1.0, 2.0, 4.0], axis=0).x.round(3))
     [ 0.974 -1.46   0.487]
     """
-    check = Checks.of("backward.normalize", x)
-    placed = {"scale": check.broadcast(scale, "scale"), "bias": check.broadcast(bias, "bias")}
-    spec, a = prepare(check, check.axes(axis), center, epsilon, options, x=x, **placed)
-    return _gradients(check, spec, a, dy, scale, bias, options)
+    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype)
+    return _gradients(dy, x, Sets(Checks.of(x).axes(axis), None, center), scale, bias, options)
 
 
 @compiled
 def batch_norm_inference(
     dy: Data,
     x: Data,
-    scale: Data = None,
-    bias: Data = None,
+    scale: Data | None = None,
+    bias: Data | None = None,
     *,
     stats: Moments,
     feature_axis: Axis = -1,
-    epsilon: float = 1e-5,
-    **options: Unpack[Options],
+    epsilon: float | Array = 1e-5,
+    mask: Data | None = None,
+    axis_name: Hashable = None,
+    axis_index_groups: IndexGroups | None = None,
+    activation: ActivationName | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Gradients:
     """The gradients of `jaxnorm.batch_norm` with fixed `stats`.
 
     μ and σ² no longer depend on x, so both means drop out: ∂ℓ/∂x = γ · dy / √(σ² + ε).
     """
-    check = Checks.of("backward.batch_norm_inference", x)
+    check = Checks.of(x)
     features = check.axes(feature_axis, "feature_axis")
-    placed = {"scale": check.place(scale, "scale", features), "bias": check.place(bias, "bias", features)}
-    placed |= given_statistics(check, features, stats)
-    spec, a = prepare(check, others(x.ndim, features), True, epsilon, options, x=x, **placed)
-    return _gradients(check, spec, a, dy, scale, bias, options)
+    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype)
+    sets = Sets(others(check.rank, features), features)
+    return _gradients(dy, x, sets, scale, bias, options, given_statistics(check, features, stats))
 
 
 @compiled
@@ -114,7 +140,9 @@ def unit_norm(dy: Data, x: Data, *, axis: Axis = -1, ord: float = 2) -> Array:
 
     ∂‖x‖/∂x is y for L2, sign(x) for L1, and for the maximum the sign of the largest entries, shared among them.
     """
-    return _unit.pull_back(widen(dy), widen(x), _unit.checked("backward.unit_norm", x, axis, ord), ord)
+    x = widen(numeric(x, "x"))
+    axes = vector_axes(x, axis, ord)
+    return unit.backward(widen(numeric(dy, "dy")), x, axes, ord, unit.length(x, axes, ord))
 
 
 @compiled
@@ -134,8 +162,9 @@ def local_response_norm(
 
     where j runs over the channels whose windows hold i.
     """
-    window = window_of(Checks.of("backward.local_response_norm", x), floating(x), size, alpha, beta, k, feature_axis)
-    return _window.backward(window, {"x": floating(x), "d_y": dy})["d_x"]
+    x = floating(numeric(x, "x"))
+    window = window_of(x, size, alpha, beta, k, feature_axis)
+    return local_response.backward(window, local_response.Linearized(x, numeric(dy, "dy")))
 
 
 def inverse_root(d_matrix: Array, covariance: Array) -> Array:
@@ -143,12 +172,12 @@ def inverse_root(d_matrix: Array, covariance: Array) -> Array:
 
     With Σ = U Λ Uᵀ and s = √λ, it is U (K ∘ Uᵀ · ∂ℓ/∂W · U) Uᵀ, where K_ij = −1 / (s_i s_j (s_i + s_j)).
     """
-    return _spectral.inverse_root_derivative(jnp.asarray(d_matrix), jnp.asarray(covariance))
+    return inverse_root_derivative(jnp.asarray(d_matrix), jnp.asarray(covariance))
 
 
 def d_x_hat(dy: Array, scale: Array) -> Array:
     """∂ℓ/∂x̂ = ∂ℓ/∂y · γ."""
-    return jnp.multiply(dy, scale)
+    return jnp.multiply(*jnp.broadcast_arrays(dy, scale))
 
 
 def d_var(d_x_hat: Array, x: Array, mean: Array, var: Array, *, axis: Axis = 0, epsilon: float = 1e-5) -> Array:

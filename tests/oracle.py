@@ -10,6 +10,14 @@ import numpy as np
 import jaxnorm as jn
 
 EPSILON = 1e-5
+ACTIVATIONS = {name: getattr(jax.nn, name) for name in ("relu", "leaky_relu", "silu", "gelu")}
+ACTIVATIONS["gelu_exact"] = functools.partial(jax.nn.gelu, approximate=False)
+
+
+def affine(y, scale, bias, xp=jnp):
+    """The tests run with strict rank promotion, so γ and β are broadcast by hand."""
+    scale, bias = (xp.broadcast_to(default if p is None else p, y.shape) for p, default in ((scale, 1), (bias, 0)))
+    return y * scale + bias
 
 
 def plain(x, scale=None, bias=None, *, axis, center=True, epsilon=EPSILON, mask=None, xp=np):
@@ -26,7 +34,7 @@ def plain(x, scale=None, bias=None, *, axis, center=True, epsilon=EPSILON, mask=
     y = deviation / xp.sqrt(mean(deviation**2) + epsilon)
     if mask is not None:
         y = xp.where(live & (count > 0), y, 0)
-    return y * (1 if scale is None else scale) + (0 if bias is None else bias)
+    return affine(y, scale, bias, xp)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +72,8 @@ class Norm:
             x = x.reshape(*shape[:-1], self.groups, -1)
             mask = None if mask is None else mask.reshape(x.shape)
         y = plain(x, axis=tuple(axis), center=self.kind != "rms", mask=mask, xp=xp).reshape(shape)
-        y = y * (1 if scale is None else scale) + (0 if bias is None or self.kind == "rms" else bias)
-        return xp.moveaxis(getattr(jax.nn, activation)(y) if activation else y, -1, self.axis)
+        y = affine(y, scale, None if self.kind == "rms" else bias, xp)
+        return xp.moveaxis(ACTIVATIONS[activation](y) if activation else y, -1, self.axis)
 
     def arrays(self, shape, dtype="float32", seed=0):
         """dy, x, γ and β for a shape that is given channels last."""

@@ -9,7 +9,7 @@ import pytest
 
 import jaxnorm as jn
 from jaxnorm import backward
-from tests.oracle import assert_close, normal, step
+from tests.oracle import affine, assert_close, normal, step
 
 
 def test_the_papers_six_equations_one_at_a_time(x64):
@@ -18,7 +18,7 @@ def test_the_papers_six_equations_one_at_a_time(x64):
     x_hat = (x - mean) / jnp.sqrt(var + 1e-5)
 
     def from_x_hat(x_hat, scale=scale, bias=bias):
-        return jnp.sum(dy * (scale * x_hat + bias))
+        return jnp.sum(dy * affine(x_hat, scale, bias))
 
     def from_var(var, mean=mean, x=x):
         return from_x_hat((x - mean) / jnp.sqrt(var + 1e-5))
@@ -73,7 +73,7 @@ def test_a_wrong_formula_is_caught_in_its_own_argument():
 
 
 def test_training_runs_the_hand_derived_formula_and_the_reference_does_not(monkeypatch):
-    monkeypatch.setattr("jaxnorm._elements.Element.dx", lambda self, g, *_: g * self.rstd)
+    monkeypatch.setattr("jaxnorm._math.elementwise.Element.dx", lambda self, g, *_: g * self.rstd)
     forward = partial(jn.layer_norm, epsilon=0.00123)  # an ε of its own keeps the broken trace out of other tests
     with jn.use_implementation("xla"):
         errors = jn.check_gradients(forward, lambda dy, x: step(forward, dy, x)[1], normal(3, 11))

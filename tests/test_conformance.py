@@ -97,6 +97,7 @@ def test_inference(implementation, first):
         return norm(x, scale, bias, stats=jn.Moments(mean, var))
 
     def reference(x, scale, bias, mean, var):
+        scale, bias, mean, var = (a[None, None] for a in (scale, bias, mean, var))
         y = (jnp.moveaxis(x, norm.axis, -1) - mean) / jnp.sqrt(var + EPSILON) * scale + bias
         return jnp.moveaxis(y, -1, norm.axis)
 

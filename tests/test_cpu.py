@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import jaxnorm as jn
-from jaxnorm._kernels.cpu import abi
+from jaxnorm._kernels.cpu.ffi import abi
 from tests.oracle import Norm, step
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the default device is not a CPU")
@@ -104,6 +104,7 @@ def test_a_sample_does_not_depend_on_its_neighbours():
     np.testing.assert_array_equal(norm(x.at[1].add(1e4), scale, bias)[0], norm(x[:1], scale, bias)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 15e9, reason="needs 9 GB of memory")
 def test_more_than_two_billion_elements():
     rows = 2**21 + 2

@@ -208,3 +208,11 @@ def test_running_statistics_keep_their_explicit_sharding(spec, stored):
         nnx.jit(lambda layer, x: layer(x))(layer, x)
         assert any(layer.mean[...].sharding.spec) == any(stored)
         assert_close((layer.mean[...], recalibrated.mean[...]), (want, want))
+
+
+@pytest.mark.parametrize("spec", [None, P(None, "d")], ids=["one device", "automatic"])
+def test_long_sums_of_a_flat_image_on_the_xla_path(spec):
+    x = np.broadcast_to(np.float32([0.9, 0.2, 0.7, 0.1]), (1, 512, 512, 4))
+    placed = x if spec is None else jax.device_put(x, NamedSharding(mesh_of(AxisType.Auto), spec))
+    with jn.use_implementation("xla"):
+        assert_close(jax.jit(FIVE[3])(placed), FIVE[3].reference(np.float64(x), xp=np))

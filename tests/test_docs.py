@@ -59,6 +59,7 @@ def test_the_self_check(tmp_path):
     assert all(float(re.search(r"\de-\d+|\d\.\de-\d+", row)[0]) < 1e-5 for row in rows)
 
 
+@pytest.mark.slow
 def test_the_demo_learns():
     accuracies = [float(a) for a in re.findall(r"([\d.]+)%", run("docs/demo.py", "--epochs", "2"))]
     assert len(accuracies) == 5

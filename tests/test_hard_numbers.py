@@ -8,7 +8,7 @@ import pytest
 
 from tests.oracle import TEN, assert_close, normal, plain, step, true_step
 
-pytestmark = pytest.mark.usefixtures("implementation")
+pytestmark = pytest.mark.usefixtures("every_formulation")
 CENTRED = [norm for norm in TEN if norm.kind != "rms"]
 centred = pytest.mark.parametrize("norm", CENTRED, ids=str)
 every = pytest.mark.parametrize("norm", TEN, ids=str)

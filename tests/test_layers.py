@@ -16,7 +16,7 @@ from flax import nnx
 import jaxnorm as jn
 import jaxnorm.linen
 import jaxnorm.nnx
-from tests.oracle import FIVE, assert_close, normal, plain
+from tests.oracle import FIVE, affine, assert_close, normal, plain
 
 RANDOM = {"scale_init": nnx.initializers.normal(1), "bias_init": nnx.initializers.normal(1)}
 PLAIN = {
@@ -125,7 +125,7 @@ def test_positional_fields_and_signatures_are_flaxs():
 def test_nnx_metadata_modes_and_custom_promotion():
     layer = Layer("nnx", "BatchNorm", scale_metadata={"tag": "gain"}).module
     assert layer.scale.tag == "gain"
-    assert_close(nnx.view(layer, use_running_average=True)(X), X * layer.scale[...] + layer.bias[...])
+    assert_close(nnx.view(layer, use_running_average=True)(X), affine(X, layer.scale[...], layer.bias[...]))
     layer.eval()
     layer(X)
     assert not layer.mean[...].any()

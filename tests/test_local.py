@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxnorm as jn
-from tests.oracle import assert_close, in_float64, normal, step, true_step
+from tests.oracle import affine, assert_close, in_float64, normal, step, true_step
 from tests.test_transformations import USES
 
 
@@ -47,8 +47,8 @@ def test_nothing_overflows_silently(implementation):
 @pytest.mark.parametrize("use", ["jvp", "gradient penalty", "per-example gradients", "vmap over inputs", "scan"])
 def test_transformation(use):
     arrays = normal(3, 8), *normal(2, 8, seed=1)
-    ours = jax.jit(partial(USES[use], lambda x, g, b: jn.local_response_norm(x * g + b, alpha=0.3)))(*arrays)
-    assert_close(ours, in_float64(partial(USES[use], lambda x, g, b: reference(x * g + b)), *arrays))
+    ours = jax.jit(partial(USES[use], lambda x, g, b: jn.local_response_norm(affine(x, g, b), alpha=0.3)))(*arrays)
+    assert_close(ours, in_float64(partial(USES[use], lambda x, g, b: reference(affine(x, g, b))), *arrays))
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")

@@ -77,7 +77,7 @@ WIRINGS = {
     "a shared layer": (lambda m, x: simple(m, x) + m.layer(2 * x), False),
     "a shared norm": (lambda m, x: simple(m, x) + m.norm(m.other(x)), False),
     "a kernel read elsewhere": (lambda m, x: simple(m, x) @ m.layer.kernel[...].T, False),
-    "a scale read elsewhere": (lambda m, x: simple(m, x) * m.norm.scale[...], False),
+    "a scale read elsewhere": (lambda m, x: simple(m, x) * m.norm.scale[None, None], False),
     "norm first": (lambda m, x: m.layer(m.norm(x)), False),
 }
 
@@ -181,4 +181,4 @@ def test_linen_recalibrate_and_fold(library):
     kernel, bias = jaxnorm.linen.fold(
         dense["kernel"], dense["bias"], new["params"]["first"], stats["first"], epsilon=1e-5
     )
-    assert_close(X @ kernel + bias, Model().apply(new, X)[0])
+    assert_close(X @ kernel + bias[None, None], Model().apply(new, X)[0])

@@ -1,160 +1,197 @@
 """Batch norm and its decorrelated form, with their running statistics."""
 
-from typing import Any
+from __future__ import annotations
+
+import enum
+from typing import Protocol, Unpack
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.typing import DTypeLike
 
-from jaxnorm import _normalize
-from jaxnorm._axes import WHOLE, Axes, Axis, Checks, others
-from jaxnorm._decorrelate import Whitening, decorrelated_batch_norm
-from jaxnorm._inputs import compiled
-from jaxnorm._layers.stateless import compact, result_dtype, shared
-from jaxnorm._moments import Moments, Statistics, pool, widen
-
-# The options that Flax's layer lacks, with the defaults that make ours equal to it.
-EXTRAS: dict[str, Any] = {"unbiased": False, "ghost_batch_size": None, "renorm": False, "r_max": 3.0, "d_max": 5.0}
-
-
-def _ghost_batches(check: Checks, features: Axes, size: Any, x: Array, mask: Any) -> tuple[Array, Any]:
-    """x and the mask, with a new first axis that counts the ghost batches."""
-    if 0 in features or not isinstance(size, WHOLE) or size < 1 or len(x) % size:
-        raise check.error(
-            f"ghost_batch_size={size} does not divide the batch of {len(x)} on axis 0 of shape {x.shape}. "
-            "Pick a divisor, or drop or pad (with a mask) a short last batch."
-        )
-    mask = check.mask(mask)
-    if mask is not None:
-        mask = mask.reshape(*((1, 1) if len(mask) == 1 else (len(x) // size, size)), *mask.shape[1:])
-    return x.reshape(len(x) // size, size, *x.shape[1:]), mask
+from jaxnorm._arrays.axes import Axis
+from jaxnorm._arrays.checks import Checks
+from jaxnorm._arrays.compiled import compiled
+from jaxnorm._arrays.errors import called_as
+from jaxnorm._arrays.inputs import Data
+from jaxnorm._functions import batch as functions
+from jaxnorm._functions.decorrelated import Method, Whitening, decorrelated_batch_norm
+from jaxnorm._functions.moments import Moments
+from jaxnorm._layers.shared import Layer, PassedOn, passed_on, result_dtype, unflattened
 
 
-def _renormalized(
-    scale: Any, bias: Any, batch: Moments, running: Moments, epsilon: float, r_max: float, d_max: float
-) -> Any:
-    """γ and β that make batch norm give γ · (r · x̂ + d) + β (Ioffe 2017, arXiv:1702.03275)."""
-    std, batch = jnp.sqrt(running.var + epsilon), lax.stop_gradient(batch)
-    r = jnp.clip(jnp.sqrt(batch.var + epsilon) / std, 1 / r_max, r_max)
-    d = jnp.where(batch.usable, jnp.clip((batch.mean - running.mean) / std, -d_max, d_max), 0)
-    r, d = lax.stop_gradient((r, d))
-    scale = 1 if scale is None else widen(scale)
-    return scale * r, scale * d + (0 if bias is None else bias)
+class Mode(enum.Enum):
+    INFER = enum.auto()  # Use the running statistics.
+    TRAIN = enum.auto()  # Use the batch's, and update the running ones.
+    INITIALIZE = enum.auto()  # Use the batch's, of an example that need not fit the devices or the ghost batches.
 
 
-def _only_usable(batch: Any) -> Statistics:
-    return Statistics(batch.mean, 0.0, batch.var, jnp.where(batch.usable, batch.count, 0))
+class RunningLayer(Layer, Protocol):
+    @property
+    def axis(self) -> int: ...
+    @property
+    def momentum(self) -> float | Array: ...
+
+
+class BatchLayer(RunningLayer, Protocol):
+    @property
+    def unbiased(self) -> bool: ...
+    @property
+    def ghost_batch_size(self) -> int | None: ...
+    @property
+    def renorm(self) -> bool: ...
+    @property
+    def r_max(self) -> float | Array: ...
+    @property
+    def d_max(self) -> float | Array: ...
+
+
+class DecorrelatedLayer(RunningLayer, Protocol):
+    @property
+    def num_groups(self) -> int: ...
+    @property
+    def method(self) -> Method: ...
+    @property
+    def iterations(self) -> int: ...
 
 
 @compiled
 def _batch_norm(
-    x: Array,
-    scale: Any,
-    bias: Any,
+    x: Data,
+    scale: Data | None,
+    bias: Data | None,
+    mask: Data | None,
     *,
     running: Moments,
-    mode: str,
+    infer: bool,
     axis: Axis,
-    momentum: float,
+    momentum: float | Array,
     promote_running: bool,
     unbiased: bool,
     ghost_batch_size: int | None,
     renorm: bool,
-    r_max: float,
-    d_max: float,
-    dtype: Any,
-    mask: Any,
-    **options: Any,
+    r_max: float | Array,
+    d_max: float | Array,
+    dtype: DTypeLike | None,
+    **options: Unpack[PassedOn],
 ) -> tuple[Array, Moments | None]:
-    check = Checks.of("BatchNorm", x)
-    features, stored = check.axes(axis), running.mean.shape
-    options["dtype"] = result_dtype(dtype, x, scale, bias, running.mean if promote_running else None)
-    scale, bias, *fields = (compact(check, value, features) for value in (scale, bias, *vars(running).values()))
-    running = Moments(*fields)
-    check.place(running.mean, "the running mean", features, compact_only=True)
-    if mode == "infer":
-        return _normalize.batch_norm(x, scale, bias, stats=running, feature_axis=features, mask=mask, **options)[
-            0
-        ], None
-
-    if ghost_batch_size is not None:
-        x, mask = _ghost_batches(check, features, ghost_batch_size, x, mask)
-        features = (0, *(i + 1 for i in features))
-        scale, bias = (None if p is None else jnp.broadcast_to(p, (len(x), *p.shape)) for p in (scale, bias))
-    if renorm and mode == "train":
-        devices = {name: options[name] for name in ("axis_name", "axis_index_groups")}
-        first = _normalize.moments(lax.stop_gradient(x), axis=others(x.ndim, features), mask=mask, **devices)
-        scale, bias = _renormalized(scale, bias, first, running, options["epsilon"], r_max, d_max)
-    y, batch = _normalize.batch_norm(x, scale, bias, feature_axis=features, mask=mask, **options)
-
-    if unbiased and mode == "train":  # one value has no such variance, and leaves the running statistics alone
-        count: Any = batch.count
-        batch = Moments(batch.mean, batch.var * count / jnp.maximum(count - 1, 1), jnp.where(count > 1, count, 0))
-    parts = _only_usable(batch)
-    if ghost_batch_size is not None:
-        # Training averages the ghost batches' variances; the population's also holds the spread of their means.
-        union = pool(parts, 0)
-        var = pool(parts._replace(mean=None), 0).var if mode == "train" else union.var
-        parts = Statistics(union.mean[0], 0.0, var[0], union.count[0])
-    batch = Moments(parts.mean, parts.var, parts.count)
-    running = running.update(batch, momentum) if mode == "train" else running.merge(batch)
-    return y.reshape(check.shape), jax.tree.map(lambda a: a.reshape(stored), running)
-
-
-def batch_norm(
-    layer: Any, x: Any, scale: Any, bias: Any, mask: Any, running: Moments, mode: str, promote_running: bool
-) -> tuple[Array, Any]:
-    """y and the new statistics.
-
-    Args:
-        mode: "infer" uses `running`; "train" updates it; "count" merges the batch into it by count;
-            "init" is "train" for an example that need not fit the devices or the ghost batches.
-        promote_running: Whether the statistics' dtype joins the result's.
-    """
-    extras: dict[str, Any] = {name: getattr(layer, name, default) for name, default in EXTRAS.items()}
-    if (
-        extras["renorm"]
-        and isinstance(extras["r_max"], int | float)
-        and not (extras["r_max"] >= 1 and extras["d_max"] >= 0)
-    ):
-        raise ValueError(f"BatchNorm: r_max={layer.r_max} must be 1 or more, and d_max={layer.d_max} 0 or more.")
-    if mode == "init":
-        extras["ghost_batch_size"] = None
-    return _batch_norm(
+    check, stored_shape = Checks.of(x), running.mean.shape
+    features = check.axes(axis)
+    dtype = result_dtype(dtype, x, scale, bias, running.mean if promote_running else None)
+    scale, bias, running = jax.tree.map(lambda a: unflattened(check, a, features), (scale, bias, running))
+    check.by_feature(running.mean, "the running mean", features)
+    y, batch = functions.batch_norm(
         x,
         scale,
         bias,
-        running=running,
-        mode="train" if mode == "init" else mode,
-        axis=layer.axis,
-        momentum=layer.momentum,
-        promote_running=promote_running,
-        **extras,
-        **shared(layer, mask, mode == "init"),
+        stats=running if infer else None,
+        feature_axis=features,
+        unbiased=unbiased,
+        ghost_batch_size=ghost_batch_size,
+        renorm=renorm,
+        running=running if renorm else None,
+        r_max=r_max,
+        d_max=d_max,
+        mask=mask,
+        dtype=dtype,
+        **options,
     )
+    return y, None if infer else jax.tree.map(lambda a: a.reshape(stored_shape), running.update(batch, momentum))
+
+
+def batch_norm(
+    layer: BatchLayer,
+    x: Data,
+    scale: Array | None,
+    bias: Array | None,
+    mask: Data | None,
+    running: Moments,
+    mode: Mode,
+    *,
+    promote_running: bool,
+) -> tuple[Array, Moments | None]:
+    """y, and in training the new running statistics. With `promote_running`, their dtype joins y's, as in nnx."""
+    with called_as(type(layer).__name__):
+        y, updated = _batch_norm(
+            x,
+            scale,
+            bias,
+            mask,
+            running=running,
+            infer=mode is Mode.INFER,
+            axis=layer.axis,
+            momentum=layer.momentum,
+            promote_running=promote_running,
+            unbiased=layer.unbiased,
+            ghost_batch_size=None if mode is Mode.INITIALIZE else layer.ghost_batch_size,
+            renorm=layer.renorm,
+            r_max=layer.r_max,
+            d_max=layer.d_max,
+            dtype=layer.dtype,
+            **passed_on(layer, mode is Mode.INITIALIZE),
+        )
+    return y, updated if mode is Mode.TRAIN else None
 
 
 @compiled
 def _decorrelated(
-    x: Array, scale: Any, bias: Any, *, running: Whitening, infer: bool, momentum: float, dtype: Any, **options: Any
-) -> Any:
-    Checks.of("DecorrelatedBatchNorm", x).place(
-        running.mean, "the running mean", (options["feature_axis"] % x.ndim,), True
+    x: Data,
+    scale: Data | None,
+    bias: Data | None,
+    mask: Data | None,
+    *,
+    running: Whitening,
+    infer: bool,
+    axis: int,
+    momentum: float | Array,
+    num_groups: int,
+    method: Method,
+    iterations: int,
+    dtype: DTypeLike | None,
+    **options: Unpack[PassedOn],
+) -> tuple[Array, Whitening | None]:
+    check = Checks.of(x)
+    check.by_feature(running.mean, "the running mean", check.axes(axis))
+    y, batch = decorrelated_batch_norm(
+        x,
+        scale,
+        bias,
+        stats=running if infer else None,
+        num_groups=num_groups,
+        method=method,
+        iterations=iterations,
+        feature_axis=axis,
+        mask=mask,
+        dtype=result_dtype(dtype, x, scale, bias),
+        **options,
     )
-    dtype = result_dtype(dtype, x, scale, bias)
-    y, batch = decorrelated_batch_norm(x, scale, bias, stats=running if infer else None, dtype=dtype, **options)
     return y, None if infer else running.update(batch, momentum)
 
 
 def decorrelated(
-    layer: Any, x: Any, scale: Any, bias: Any, mask: Any, running: Whitening, mode: str
-) -> tuple[Array, Any]:
-    options = {name: getattr(layer, name) for name in ("momentum", "num_groups", "method", "iterations")}
-    options |= shared(layer, mask, mode == "init")
-    return _decorrelated(x, scale, bias, running=running, infer=mode == "infer", feature_axis=layer.axis, **options)
-
-
-def identities(channels: int, groups: int) -> Array:
-    """The whitening matrices of a new layer."""
-    Checks("DecorrelatedBatchNorm", (channels,)).groups(groups, 0)
-    return jnp.tile(jnp.eye(channels // groups, dtype=jnp.float32), (groups, 1, 1))
+    layer: DecorrelatedLayer,
+    x: Data,
+    scale: Array | None,
+    bias: Array | None,
+    mask: Data | None,
+    running: Whitening,
+    mode: Mode,
+) -> tuple[Array, Whitening | None]:
+    """y, and in training the new running statistics."""
+    with called_as(type(layer).__name__):
+        y, updated = _decorrelated(
+            x,
+            scale,
+            bias,
+            mask,
+            running=running,
+            infer=mode is Mode.INFER,
+            axis=layer.axis,
+            momentum=layer.momentum,
+            num_groups=layer.num_groups,
+            method=layer.method,
+            iterations=layer.iterations,
+            dtype=layer.dtype,
+            **passed_on(layer, mode is Mode.INITIALIZE),
+        )
+    return y, updated if mode is Mode.TRAIN else None

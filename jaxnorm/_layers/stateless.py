@@ -1,102 +1,162 @@
-"""Layer, RMS, instance and group norm, and the rules that all layers share."""
+"""Layer, RMS, instance and group norm. Each is one compiled call of the public function."""
 
-import math
-from typing import Any
+from __future__ import annotations
 
-import jax.numpy as jnp
+from typing import Protocol, Unpack
+
 from jax import Array
+from jax.typing import DTypeLike
 
-from jaxnorm import _normalize
-from jaxnorm._axes import Axes, Axis, Checks
-from jaxnorm._inputs import compiled
-from jaxnorm._moments import widen
-
-
-def compact(check: Checks, value: Any, features: Axes) -> Any:
-    """nnx flattens a parameter over several feature axes."""
-    shape = tuple(check.shape[i] for i in features)
-    return value.reshape(shape) if value is not None and value.shape == (math.prod(shape),) else value
+from jaxnorm._arrays.axes import Axis
+from jaxnorm._arrays.checks import Checks
+from jaxnorm._arrays.compiled import compiled
+from jaxnorm._arrays.errors import called_as
+from jaxnorm._arrays.inputs import Data
+from jaxnorm._functions import presets
+from jaxnorm._layers.shared import Layer, PassedOn, passed_on, result_dtype, unflattened
 
 
-def result_dtype(dtype: Any, *arrays: Array | None) -> Any:
-    """Flax's rule: `dtype`, or else the promotion of the input and the parameters."""
-    if dtype is not None:
-        return dtype
-    dtype = jnp.result_type(*(a for a in arrays if a is not None))
-    return dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.float32
+class InstanceLayer(Layer, Protocol):
+    @property
+    def feature_axes(self) -> Axis: ...
 
 
-def shared(layer: Any, mask: Any, initializing: bool) -> dict[str, Any]:
-    return {
-        "mask": mask,
-        "epsilon": layer.epsilon,
-        "dtype": layer.dtype,
-        "axis_name": None if initializing else layer.axis_name,
-        "axis_index_groups": layer.axis_index_groups,
-        "activation": getattr(layer, "activation", None),
-    }
+class FeatureLayer(InstanceLayer, Protocol):
+    """Layer or RMS norm."""
+
+    @property
+    def reduction_axes(self) -> Axis: ...
+    @property
+    def zero_centered(self) -> bool: ...
+
+
+class GroupLayer(Layer, Protocol):
+    @property
+    def feature_axis(self) -> int: ...
+    @property
+    def reduction_axes(self) -> Axis | None: ...
 
 
 @compiled
 def _layer_norm(
-    x: Array,
-    scale: Any,
-    bias: Any,
+    x: Data,
+    scale: Data | None,
+    bias: Data | None,
+    mask: Data | None,
     *,
-    axis: Axis,
+    reduction_axes: Axis,
     feature_axes: Axis,
     center: bool,
-    offset: bool,
-    dtype: Any,
-    **rest: Any,
+    zero_centered: bool,
+    dtype: DTypeLike | None,
+    **options: Unpack[PassedOn],
 ) -> Array:
-    check = Checks.of("LayerNorm" if center else "RMSNorm", x)
-    features, dtype = check.axes(feature_axes, "feature_axes"), result_dtype(dtype, x, scale, bias)
-    if offset and scale is not None:
-        scale = 1 + widen(scale)
-    scale = check.place(compact(check, scale, features), "scale", features)
-    bias = check.place(compact(check, bias, features), "bias", features)
-    axes = check.axes(axis, "reduction_axes")
-    return _normalize.normalize(x, scale, bias, axis=axes, center=center, dtype=dtype, **rest)
+    check, dtype = Checks.of(x), result_dtype(dtype, x, scale, bias)
+    features, axis = check.axes(feature_axes, "feature_axes"), check.axes(reduction_axes, "reduction_axes")
+    # In Flax the features need not be the reduced axes, so the parameters go in at x's rank.
+    scale = check.parameter(unflattened(check, scale, features), "scale", features)
+    bias = check.parameter(unflattened(check, bias, features), "bias", features)
+    if center:
+        return presets.layer_norm(
+            x, scale, bias, axis=axis, zero_centered=zero_centered, mask=mask, dtype=dtype, **options
+        )
+    return presets.rms_norm(x, scale, axis=axis, zero_centered=zero_centered, mask=mask, dtype=dtype, **options)
 
 
-def layer_norm(layer: Any, x: Any, scale: Any, bias: Any, mask: Any, center: bool, initializing: bool = False) -> Array:
-    return _layer_norm(
-        x,
-        scale,
-        bias,
-        axis=layer.reduction_axes,
-        feature_axes=layer.feature_axes,
-        center=center,
-        offset=layer.zero_centered,
-        **shared(layer, mask, initializing),
-    )
+def layer_norm(
+    layer: FeatureLayer,
+    x: Data,
+    scale: Array | None,
+    bias: Array | None,
+    mask: Data | None,
+    *,
+    center: bool,
+    initializing: bool = False,
+) -> Array:
+    with called_as(type(layer).__name__):
+        return _layer_norm(
+            x,
+            scale,
+            bias,
+            mask,
+            reduction_axes=layer.reduction_axes,
+            feature_axes=layer.feature_axes,
+            center=center,
+            zero_centered=layer.zero_centered,
+            dtype=layer.dtype,
+            **passed_on(layer, initializing),
+        )
 
 
 @compiled
-def _instance_norm(x: Array, scale: Any, bias: Any, *, feature_axes: Axis, dtype: Any, **rest: Any) -> Array:
-    check = Checks.of("InstanceNorm", x)
-    features, dtype = check.axes(feature_axes, "feature_axes"), result_dtype(dtype, x, scale, bias)
-    scale, bias = compact(check, scale, features), compact(check, bias, features)
-    return _normalize.instance_norm(x, scale, bias, feature_axis=features, dtype=dtype, **rest)
+def _instance_norm(
+    x: Data,
+    scale: Data | None,
+    bias: Data | None,
+    mask: Data | None,
+    *,
+    feature_axes: Axis,
+    dtype: DTypeLike | None,
+    **options: Unpack[PassedOn],
+) -> Array:
+    check, dtype = Checks.of(x), result_dtype(dtype, x, scale, bias)
+    features = check.axes(feature_axes, "feature_axes")
+    scale, bias = unflattened(check, scale, features), unflattened(check, bias, features)
+    return presets.instance_norm(x, scale, bias, feature_axis=features, mask=mask, dtype=dtype, **options)
 
 
-def instance_norm(layer: Any, x: Any, scale: Any, bias: Any, mask: Any, initializing: bool = False) -> Array:
-    return _instance_norm(x, scale, bias, feature_axes=layer.feature_axes, **shared(layer, mask, initializing))
+def instance_norm(
+    layer: InstanceLayer,
+    x: Data,
+    scale: Array | None,
+    bias: Array | None,
+    mask: Data | None,
+    *,
+    initializing: bool = False,
+) -> Array:
+    with called_as(type(layer).__name__):
+        options = passed_on(layer, initializing)
+        return _instance_norm(x, scale, bias, mask, feature_axes=layer.feature_axes, dtype=layer.dtype, **options)
 
 
 @compiled
-def _group_norm(x: Array, scale: Any, bias: Any, *, dtype: Any, **rest: Any) -> Array:
-    return _normalize.group_norm(x, scale, bias, dtype=result_dtype(dtype, x, scale, bias), **rest)
-
-
-def group_norm(layer: Any, x: Any, scale: Any, bias: Any, mask: Any, groups: int, initializing: bool = False) -> Array:
-    return _group_norm(
-        x,
-        scale,
-        bias,
-        num_groups=groups,
-        feature_axis=layer.feature_axis,
-        axis=layer.reduction_axes,
-        **shared(layer, mask, initializing),
+def _group_norm(
+    x: Data,
+    scale: Data | None,
+    bias: Data | None,
+    mask: Data | None,
+    *,
+    num_groups: int,
+    feature_axis: int,
+    axis: Axis | None,
+    dtype: DTypeLike | None,
+    **options: Unpack[PassedOn],
+) -> Array:
+    dtype = result_dtype(dtype, x, scale, bias)
+    return presets.group_norm(
+        x, scale, bias, num_groups=num_groups, feature_axis=feature_axis, axis=axis, mask=mask, dtype=dtype, **options
     )
+
+
+def group_norm(
+    layer: GroupLayer,
+    x: Data,
+    scale: Array | None,
+    bias: Array | None,
+    mask: Data | None,
+    *,
+    groups: int,
+    initializing: bool = False,
+) -> Array:
+    with called_as(type(layer).__name__):
+        return _group_norm(
+            x,
+            scale,
+            bias,
+            mask,
+            num_groups=groups,
+            feature_axis=layer.feature_axis,
+            axis=layer.reduction_axes,
+            dtype=layer.dtype,
+            **passed_on(layer, initializing),
+        )

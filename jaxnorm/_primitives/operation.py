@@ -1,103 +1,211 @@
-"""A JAX primitive from a formula, with its batching and lowering rules."""
+"""A JAX primitive whose operands and results are typed records.
+
+JAX's hooks take and return flat lists. `Operation` keeps the record's structure as a parameter of the
+primitive, and converts at each hook, so that the rules in the other files see only records.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar, cast
 
 import jax
+from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
 
-from jaxnorm import _kernels, _sharding
-from jaxnorm._formula import Operands
+from jaxnorm._arrays import sharding
+from jaxnorm._arrays.axes import Axes
+from jaxnorm._kernels.backend import Backend, Site, Traced
+from jaxnorm._kernels.choose import run_pass
+from jaxnorm._math.operands import Implementation
+from jaxnorm._primitives.derivatives import rules_apply
+from jaxnorm._primitives.site import PLATFORMS, site_of
 
-Pass = Callable[[Any, Operands], Operands]
-Names = tuple[str, ...]
+
+class Static(Protocol):
+    """The static part of a pass: a `Spec` or a `Window`."""
+
+    @property
+    def axes(self) -> Axes: ...
+    @property
+    def implementation(self) -> Implementation: ...
+    def _replace(self, *, axes: Axes) -> Self: ...
 
 
-class Operation:
-    """A primitive whose operands and results have names.
+S = TypeVar("S", bound=Static)
+In = TypeVar("In")
+Out = TypeVar("Out")
+Tree = TypeVar("Tree")
+
+
+def type_of(value: Array) -> ShapedArray:
+    """The type of a leaf of a record, which may hold types in place of arrays."""
+    return value if isinstance(value, ShapedArray) else jax.typeof(value)
+
+
+class MappedAxis(NamedTuple):
+    """The axis of a `vmap`. An array that it maps has it in front, and so has one axis more than `rank`."""
+
+    size: int
+    mesh_axis: object
+    rank: int
+
+    def maps(self, tree: object) -> bool:
+        return any(a.ndim > self.rank for a in jax.tree.leaves(tree))
+
+    def filled(self, tree: Tree) -> Tree:
+        """The arrays with the whole axis in front."""
+        return jax.tree.map(
+            lambda a: batching.bdim_at_front(a, 0 if self.maps(a) else None, self.size, self.mesh_axis), tree
+        )
+
+    def added(self, tree: Tree) -> Tree:
+        """The arrays with the axis in front, which has size 1 where it was missing."""
+        return jax.tree.map(lambda a: a if self.maps(a) else a[None], tree)
+
+
+class Lowering(NamedTuple, Generic[S, In, Out]):
+    """How an operation reaches the back ends."""
+
+    method: Callable[[Backend], Callable[[S, In, Site], Traced[Out]]]
+    # Computes one device's results on explicit mesh axes, from the whole operands' types and its own shards.
+    on_shard: Callable[[S, In, In], Out]
+
+
+class Operation(Generic[S, In, Out]):
+    """A primitive, called as `operation(spec, operands)`.
 
     Args:
-        formula: Defines it, and gives its derivatives unless another rule is registered.
-        types: From the operands' types to the results'.
-        on_shard: `(spec, global types, local operands)` computes one device's results. Only an
-            operation that has this may be lowered to a kernel.
+        formula: Defines it, and gives its derivatives unless another rule is set.
+        types: Takes a record of the operands' types to a record of the results' types.
+        x_of: Picks x from the operands. The others are sharded as x is.
+        lowering: Without one, the formula is what runs.
     """
 
-    def __init__(self, name: str, formula: Pass, types: Pass, on_shard: Callable[..., Operands] | None = None) -> None:
-        self.name, self.formula, self.types, self.on_shard = name, formula, types, on_shard
+    def __init__(
+        self,
+        name: str,
+        formula: Callable[[S, In], Out],
+        types: Callable[[S, In], Out],
+        x_of: Callable[[In], Array],
+        lowering: Lowering[S, In, Out] | None = None,
+    ) -> None:
+        self.name, self.formula, self.types, self.x_of, self.lowering = name, formula, types, x_of, lowering
         self.primitive = Primitive(f"jaxnorm_{name}")
         self.primitive.multiple_results = True
         self.primitive.def_abstract_eval(
-            lambda *a, spec, names: list(types(spec, dict(zip(names, a, strict=True))).values())
+            lambda *a, spec, tree: jax.tree.leaves(types(spec, jax.tree.unflatten(tree, a)))
         )
-        self._jitted = jax.jit(self.primitive.bind, static_argnames=("spec", "names"))
+        self._jitted = jax.jit(self.primitive.bind, static_argnames=("spec", "tree"))
         self.primitive.def_impl(self._run_eagerly)
-        ad.primitive_jvps[self.primitive] = self.differentiate_formula
-        batching.fancy_primitive_batchers[self.primitive] = self._batch
-        mlir.register_lowering(self.primitive, self._lower)
+        self.set_jvp(self.differentiate_formula)
+        self.set_batching(lambda spec, operands, axis: self(spec, axis.filled(operands)))
+        for platform in (*PLATFORMS, None):
+            mlir.register_lowering(self.primitive, functools.partial(self._lower, platform), platform)
 
-    def results(self, spec: Any, operands: Operands) -> Operands:
-        return self.types(spec, {name: jax.typeof(a) for name, a in operands.items()})
+    def result_types(self, spec: S, operands: In) -> Out:
+        return self.types(spec, jax.tree.map(type_of, operands))
 
-    def __call__(self, spec: Any, operands: Operands) -> Operands:
-        operands = _sharding.align(operands)
-        out = self.primitive.bind(*operands.values(), spec=spec, names=tuple(operands))
-        return dict(zip(self.results(spec, operands), out, strict=True))
+    def __call__(self, spec: S, operands: In) -> Out:
+        if not rules_apply(operands):
+            return self.formula(spec, operands)
+        leaves, tree = jax.tree.flatten(operands)
+        results = self.primitive.bind(*sharding.align(leaves, self.x_of(operands)), spec=spec, tree=tree)
+        return jax.tree.unflatten(jax.tree.structure(self.result_types(spec, operands)), results)
 
-    def _run_eagerly(self, *args: Any, **params: Any) -> Any:
+    def _run_eagerly(self, *args: Array, spec: S, tree: PyTreeDef) -> list[Array]:
         with jax.disable_jit(False):
-            return self._jitted(*args, **params)
+            return self._jitted(*args, spec=spec, tree=tree)
 
-    def differentiate_formula(self, args: Any, tangents: Any, *, spec: Any, names: Names) -> Any:
-        operands = dict(zip(names, args, strict=True))
-        moving = nonzero(names, tangents)
-        out, d_out = jax.jvp(
-            lambda a: self.formula(spec, operands | a), ({name: operands[name] for name in moving},), (moving,)
-        )
-        order = self.results(spec, operands)
-        return [out[name] for name in order], [d_out[name] for name in order]
+    def differentiate_formula(self, spec: S, operands: In, changes: In) -> tuple[Out, Out]:
+        leaves, tree = jax.tree.flatten(operands)
+        moving = {i: change for i, change in enumerate(_matching(changes, operands)) if change is not None}
 
-    def _batch(self, axis: Any, args: Any, dims: Any, *, spec: Any, names: Names) -> Any:
-        """The mapped axis becomes one more axis that is not reduced."""
-        mapped = {name for name, dim in zip(names, dims, strict=True) if dim is not None}
-        if not mapped:
-            out = self.primitive.bind(*args, spec=spec, names=names)
-            return out, [None] * len(out)
-        # An operand with a gradient gets one for each example, so it needs the full axis.
-        shared = {"mask", "epsilon"} | ({"scale", "bias"} if self.name == "forward" else set())
-        operands = {
-            name: a[None]
-            if name in shared - mapped
-            else batching.bdim_at_front(a, dim, axis.size, axis.explicit_mesh_axis)
-            for name, a, dim in zip(names, args, dims, strict=True)
-        }
-        results = self(spec._replace(axes=tuple(i + 1 for i in spec.axes)), operands)
-        alike = set(results) - {"y"} if self.name == "forward" and not mapped & {"x", "residual", "mask"} else set()
-        return (
-            [a[0] if name in alike else a for name, a in results.items()],
-            [None if name in alike else 0 for name in results],
-        )
+        def formula(own: dict[int, Array]) -> Out:
+            return self.formula(spec, jax.tree.unflatten(tree, [own.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
-    def _lower(self, ctx: mlir.LoweringRuleContext, *args: Any, spec: Any, names: Names) -> Any:
-        types = dict(zip(names, ctx.avals_in, strict=True))
-        results = self.types(spec, types)
-        site = _kernels.Site.of(ctx, types["x"])
-        if self.on_shard is None:
-            run = self.formula
-        elif site.explicit:
-            local = functools.partial(self.on_shard, spec, types)
-            run = lambda _, a: _sharding.on_each_shard(local, a, results)  # noqa: E731
-        else:
-            run = _kernels.choose(self.name, self.formula, spec, types, results, site)
+        return jax.jvp(formula, ({i: leaves[i] for i in moving},), (moving,))
 
-        def flat(*args: Any) -> list[Any]:
-            out = run(spec, dict(zip(names, args, strict=True)))
-            return [out[name] for name in results]
+    def set_jvp(self, rule: Callable[[S, In, In], tuple[Out, Out]]) -> None:
+        """`rule(spec, operands, their changes)` gives the results and their changes. None stands for no change."""
 
-        return mlir.lower_fun(flat)(ctx, *args)
+        def jvp(
+            args: Sequence[Array], tangents: Sequence[Any], *, spec: S, tree: PyTreeDef
+        ) -> tuple[list[Array], list[Any]]:
+            results, changes = rule(
+                spec, jax.tree.unflatten(tree, args), jax.tree.unflatten(tree, _without_zeros(tangents))
+            )
+            leaves = jax.tree.leaves(results)
+            return leaves, [
+                ad.Zero(jax.typeof(leaf).to_tangent_aval()) if change is None else change
+                for leaf, change in zip(leaves, _matching(changes, results), strict=True)
+            ]
+
+        ad.primitive_jvps[self.primitive] = jvp
+
+    def set_transpose(self, rule: Callable[[S, In, Out], In]) -> None:
+        """`rule(spec, operands, the results' gradients)` gives the operands' gradients. None stands for zero.
+
+        The operands in which the operation is linear have no value yet, and are None too.
+        """
+
+        def transpose(cotangents: Sequence[Any], *args: Any, spec: S, tree: PyTreeDef) -> list[Array | None]:
+            linear = [ad.is_undefined_primal(a) for a in args]
+            kinds = jax.tree.unflatten(
+                tree, [a.aval if unknown else a for a, unknown in zip(args, linear, strict=True)]
+            )
+            known = jax.tree.unflatten(tree, [None if unknown else a for a, unknown in zip(args, linear, strict=True)])
+            given = jax.tree.unflatten(jax.tree.structure(self.result_types(spec, kinds)), _without_zeros(cotangents))
+            gradients = _matching(rule(spec, known, given), kinds)
+            return [gradient if unknown else None for gradient, unknown in zip(gradients, linear, strict=True)]
+
+        ad.primitive_transposes[self.primitive] = transpose
+
+    def set_batching(self, rule: Callable[[S, In, MappedAxis], Out]) -> None:
+        """The mapped axis becomes one more axis, in front, that no set spans. `rule` gets a spec that allows for it."""
+
+        def batch(axis: Any, args: Sequence[Array], dims: Sequence[int | None], *, spec: S, tree: PyTreeDef) -> Any:
+            if all(dim is None for dim in dims):
+                results = self.primitive.bind(*args, spec=spec, tree=tree)
+                return results, [None] * len(results)
+            mapped = MappedAxis(axis.size, axis.explicit_mesh_axis, args[0].ndim - (dims[0] is not None))
+            moved = [a if dim is None else jax.numpy.moveaxis(a, dim, 0) for a, dim in zip(args, dims, strict=True)]
+            shifted = spec._replace(axes=tuple(i + 1 for i in spec.axes))
+            results = jax.tree.leaves(rule(shifted, jax.tree.unflatten(tree, moved), mapped))
+            return results, [0 if mapped.maps(a) else None for a in results]
+
+        batching.fancy_primitive_batchers[self.primitive] = batch
+
+    def _lower(self, platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, spec: S, tree: PyTreeDef) -> Any:
+        kinds, lowering = cast(In, jax.tree.unflatten(tree, ctx.avals_in)), self.lowering
+        x = type_of(self.x_of(kinds))
+        site, mesh = site_of(ctx, platform), x.sharding.mesh
+
+        def run(operands: In) -> Out:
+            if lowering is None:
+                return self.formula(spec, operands)
+            # Even on a mesh of one device, a kernel cannot take operands whose types hold a sharding.
+            if mesh.explicit_axes and not site.exported and not sharding.has_automatic_axes(mesh):
+                on_shard = functools.partial(lowering.on_shard, spec, kinds)
+                return sharding.on_each_shard(on_shard, mesh, operands, self.types(spec, kinds))
+            return run_pass(
+                lambda backend: lowering.method(backend)(spec, operands, site),
+                self.name,
+                x.shape,
+                spec.implementation,
+                site,
+            )
+
+        return mlir.lower_fun(lambda *leaves: jax.tree.leaves(run(jax.tree.unflatten(tree, leaves))))(ctx, *args)
 
 
-def nonzero(names: Sequence[str], tangents: Sequence[Any]) -> Operands:
-    return {name: t for name, t in zip(names, tangents, strict=True) if type(t) is not ad.Zero}
+def _matching(record: Tree, like: Tree) -> list[Array | None]:
+    """For each leaf of `like`, what `record` has in the same field, if anything."""
+    found = dict(jax.tree.leaves_with_path(record))
+    return [found.get(path) for path, _ in jax.tree.leaves_with_path(like)]
+
+
+def _without_zeros(changes: Sequence[Any]) -> list[Array | None]:
+    return [None if type(change) is ad.Zero else change for change in changes]

@@ -1,12 +1,12 @@
 """A fitted scaler as a layer."""
 
-from typing import Any
+from __future__ import annotations
 
 import jax.numpy as jnp
 from flax import linen
 from jax import Array
 
-from jaxnorm._inputs import Data
+from jaxnorm._arrays.inputs import Data
 from jaxnorm.scalers import Scaler
 from jaxnorm.scalers._storage import form_of, from_arrays, to_arrays
 
@@ -20,7 +20,7 @@ class Scale(linen.Module):
     scaler: Scaler
 
     @staticmethod
-    def variables_of(scaler: Scaler) -> dict[str, Any]:
+    def variables_of(scaler: Scaler) -> dict[str, dict[str, Array]]:
         return {"state": {name: jnp.asarray(a) for name, a in to_arrays(scaler).items()}}
 
     @linen.compact

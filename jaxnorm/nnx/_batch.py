@@ -1,19 +1,29 @@
 """The norms with running statistics. These only fetch and store variables."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
+import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.nn import dtypes
+from flax.typing import Initializer, PromoteDtypeFn
 from jax import Array
+from jax.typing import DTypeLike
 
-from jaxnorm._decorrelate import Whitening
-from jaxnorm._inputs import Data
+from jaxnorm._arrays.errors import called_as
+from jaxnorm._arrays.inputs import Data
+from jaxnorm._functions.decorrelated import Method, Whitening, identities
+from jaxnorm._functions.moments import Moments
 from jaxnorm._layers import batch, porting
-from jaxnorm._moments import Moments
-from jaxnorm.nnx._norms import Norm
+from jaxnorm._layers.batch import Mode
+from jaxnorm._math.activations import ActivationName
+from jaxnorm._math.collectives import IndexGroups
+from jaxnorm.nnx._norms import NO_METADATA, Metadata, Norm
 
 
-def _store(variable: nnx.Variable, value: Array) -> None:
+def store(variable: nnx.Variable[Array], value: Array) -> None:
     """A statistic that was cast to half precision, where its average would stall, becomes float32."""
     if variable.dtype.itemsize < 4:
         variable.set_value(value)
@@ -21,70 +31,121 @@ def _store(variable: nnx.Variable, value: Array) -> None:
         variable[...] = value
 
 
-def infers(layer: Any, use_running_average: bool | None) -> bool:
-    """Whether a call uses the running statistics."""
-    choices = (getattr(layer, "frozen", False) or None, use_running_average, layer.use_running_average)
-    choice = next((choice for choice in choices if choice is not None), None)
+class RunningNorm(Norm):
+    use_running_average: bool | None
+    frozen: bool = False  # `freeze` sets this.
+
+
+def mode_of(layer: RunningNorm | nnx.BatchNorm, use_running_average: bool | None) -> Mode:
+    """The mode of a call, which may override the layer's."""
+    if isinstance(layer, RunningNorm) and layer.frozen:
+        return Mode.INFER
+    choice = layer.use_running_average if use_running_average is None else use_running_average
     if choice is None:
         raise ValueError(
             f"{type(layer).__name__}: use_running_average is None. Pass it to the constructor or the call, "
             "or set it with train(), eval() or nnx.view."
         )
-    return choice
+    return Mode.INFER if choice else Mode.TRAIN
 
 
-class BatchNorm(Norm, nnx.BatchNorm):
+class BatchNorm(RunningNorm, nnx.BatchNorm):
     """`flax.nnx.BatchNorm`, with more options.
 
     Args:
-        activation: "relu", "silu" or "gelu", applied in the same pass.
+        activation: Applied in the same pass, as in `jaxnorm.normalize`.
         unbiased: Track the unbiased variance, as the paper and PyTorch do. The output still uses the biased one.
         ghost_batch_size: Normalize each this many samples on their own. The running statistics follow their average.
         renorm: Batch renormalization: correct the output towards the running statistics, by a factor of
             at most `r_max` and a shift of at most `d_max`.
     """
 
-    frozen: bool = False  # set by `freeze`
-    tally: nnx.Variable  # each channel's count, only while `recalibrate` runs
+    unbiased: bool = False
+    ghost_batch_size: int | None = None
+    renorm: bool = False
+    r_max: float | Array = 3.0
+    d_max: float | Array = 5.0
 
     def __init__(
         self,
         num_features: int,
         *,
+        use_running_average: bool | None = False,
+        axis: int = -1,
+        momentum: float = 0.99,
+        epsilon: float = 1e-5,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        use_bias: bool = True,
+        use_scale: bool = True,
+        bias_init: Initializer = nnx.initializers.zeros,
+        scale_init: Initializer = nnx.initializers.ones,
+        axis_name: str | None = None,
+        axis_index_groups: IndexGroups | None = None,
+        use_fast_variance: bool = True,
+        promote_dtype: PromoteDtypeFn = dtypes.promote_dtype,
+        rngs: nnx.Rngs,
+        bias_metadata: Metadata = NO_METADATA,
+        scale_metadata: Metadata = NO_METADATA,
+        activation: ActivationName | None = None,
         unbiased: bool = False,
         ghost_batch_size: int | None = None,
         renorm: bool = False,
-        r_max: float = 3.0,
-        d_max: float = 5.0,
-        **kwargs: Any,
+        r_max: float | Array = 3.0,
+        d_max: float | Array = 5.0,
     ) -> None:
-        super().__init__(num_features, **kwargs)
-        self.unbiased, self.ghost_batch_size = unbiased, ghost_batch_size
+        super().__init__(
+            num_features,
+            use_running_average=use_running_average,
+            axis=axis,
+            momentum=momentum,
+            epsilon=epsilon,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            use_bias=use_bias,
+            use_scale=use_scale,
+            bias_init=bias_init,
+            scale_init=scale_init,
+            axis_name=axis_name,
+            axis_index_groups=axis_index_groups,
+            use_fast_variance=use_fast_variance,
+            promote_dtype=promote_dtype,
+            rngs=rngs,
+            bias_metadata=bias_metadata,
+            scale_metadata=scale_metadata,
+        )
+        self.activation, self.unbiased, self.ghost_batch_size = activation, unbiased, ghost_batch_size
         self.renorm, self.r_max, self.d_max = renorm, r_max, d_max
 
-    def __call__(self, x: Data, use_running_average: bool | None = None, *, mask: Data = None) -> Array:
-        x, mean, var, scale, bias = self._fetch(x, "mean", "var", "scale", "bias")
-        if infers(self, use_running_average) and "tally" not in vars(self):
-            return batch.batch_norm(self, x, scale, bias, mask, Moments(mean, var), "infer", True)[0]
-        state = [self.mean, self.var, *([self.tally] if "tally" in vars(self) else [])]
-        running, mode = Moments(*(variable[...] for variable in state)), "count" if state[2:] else "train"
-        y, running = batch.batch_norm(self, x, scale, bias, mask, running, mode, True)
-        for variable, value in zip(state, vars(running).values(), strict=False):
-            _store(variable, value)
+    def __call__(self, x: Data, use_running_average: bool | None = None, *, mask: Data | None = None) -> Array:
+        mode = mode_of(self, use_running_average)
+        x, (mean, var, scale, bias) = self._fetch(x, self.mean, self.var, self.scale, self.bias)
+        if mode is Mode.TRAIN:  # As in Flax, the update starts from the stored values, whatever `promote_dtype` did.
+            mean, var = self.mean[...], self.var[...]
+        assert mean is not None and var is not None
+        y, updated = batch.batch_norm(self, x, scale, bias, mask, Moments(mean, var), mode, promote_running=True)
+        if updated is not None:
+            store(self.mean, updated.mean)
+            store(self.var, updated.var)
         return y
 
     @classmethod
-    def _from_port(cls, port: porting.Port, options: dict[str, Any]) -> Self:
-        layer = cls(len(port[1]["mean"]), rngs=nnx.Rngs(0), **port[0] | options)
-        for name, value in port[1].items():
-            getattr(layer, name)[...] = value.astype(getattr(layer, name).dtype)
+    def _from_port(cls, port: porting.Port, options: dict[str, object]) -> Self:
+        layer = cls(port.channels, rngs=nnx.Rngs(0), **{**port.options, **options})  # type: ignore[arg-type]
+        variables = porting.BatchNormState(layer.scale, layer.bias, layer.mean, layer.var)
+        for variable, value in zip(variables, port.arrays, strict=True):
+            if variable is not None and value is not None:
+                variable[...] = value.astype(variable.dtype)
         return layer
 
     @classmethod
     def from_torch(
-        cls, state: Mapping[str, Data], *, momentum: float | None = 0.1, eps: float = 1e-5, **options: Any
+        cls, state: Mapping[str, Data], *, momentum: float | None = 0.1, eps: float = 1e-5, **options: object
     ) -> Self:
-        """From one PyTorch layer's `state_dict()` and its settings. For channels first, also pass `axis=1`."""
+        """From one PyTorch layer's `state_dict()` and its settings.
+
+        `options` go to the constructor. For channels first, pass `axis=1`.
+        """
         return cls._from_port(porting.from_torch(state, momentum, eps), options)
 
     @classmethod
@@ -96,45 +157,72 @@ class BatchNorm(Norm, nnx.BatchNorm):
         epsilon: float = 1e-3,
         scale: bool = True,
         center: bool = True,
-        **options: Any,
+        **options: object,
     ) -> Self:
         """From one Keras layer's `get_weights()`, or its arrays by name, and its settings."""
         return cls._from_port(porting.from_keras(weights, momentum, epsilon, scale, center), options)
 
 
-class DecorrelatedBatchNorm(Norm):
+class DecorrelatedBatchNorm(RunningNorm):
     """`jaxnorm.decorrelated_batch_norm` with γ, β, a running mean and a running whitening matrix.
 
     It takes `num_groups`, `method` and `iterations` as that function does, and the options of `flax.nnx.BatchNorm`.
     """
 
-    frozen: bool = False
-    use_running_average: bool | None
     set_view = nnx.BatchNorm.set_view
 
     def __init__(
         self,
         num_features: int,
         *,
+        use_running_average: bool | None = False,
+        axis: int = -1,
+        momentum: float = 0.99,
+        epsilon: float = 1e-5,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        use_bias: bool = True,
+        use_scale: bool = True,
+        bias_init: Initializer = nnx.initializers.zeros,
+        scale_init: Initializer = nnx.initializers.ones,
+        axis_name: str | None = None,
+        axis_index_groups: IndexGroups | None = None,
+        use_fast_variance: bool = True,
+        promote_dtype: PromoteDtypeFn = dtypes.promote_dtype,
+        rngs: nnx.Rngs,
+        bias_metadata: Metadata = NO_METADATA,
+        scale_metadata: Metadata = NO_METADATA,
+        activation: ActivationName | None = None,
         num_groups: int = 1,
-        method: str = "zca",
+        method: Method = "zca",
         iterations: int = 5,
-        activation: str | None = None,
-        **kwargs: Any,
     ) -> None:
-        super().__init__(activation=activation)
-        plain = nnx.BatchNorm(num_features, **kwargs)
-        for name, value in vars(plain).items():
-            if name != "var" and not name.startswith("_"):
-                setattr(self, name, nnx.data(value) if name in ("scale", "bias") else value)
-        self.matrix = nnx.BatchStat(batch.identities(num_features, num_groups))
-        self.num_groups, self.method, self.iterations = num_groups, method, iterations
+        # Flax's layer draws γ and β, so that one key gives the same values in both.
+        plain = nnx.BatchNorm(
+            num_features,
+            param_dtype=param_dtype,
+            use_bias=use_bias,
+            use_scale=use_scale,
+            bias_init=bias_init,
+            scale_init=scale_init,
+            rngs=rngs,
+            bias_metadata=bias_metadata,
+            scale_metadata=scale_metadata,
+        )
+        self.scale, self.bias, self.mean = nnx.data(plain.scale), nnx.data(plain.bias), plain.mean
+        with called_as(type(self).__name__):
+            self.matrix = nnx.BatchStat(identities(num_features, num_groups))
+        self.num_features, self.use_running_average, self.axis = num_features, use_running_average, axis
+        self.momentum, self.epsilon, self.dtype, self.param_dtype = momentum, epsilon, dtype, param_dtype
+        self.use_bias, self.use_scale, self.use_fast_variance = use_bias, use_scale, use_fast_variance
+        self.axis_name, self.axis_index_groups, self.promote_dtype = axis_name, axis_index_groups, promote_dtype
+        self.activation, self.num_groups, self.method, self.iterations = activation, num_groups, method, iterations
 
-    def __call__(self: Any, x: Data, use_running_average: bool | None = None, *, mask: Data = None) -> Array:
-        mode = "infer" if infers(self, use_running_average) else "train"
-        x, scale, bias = self._fetch(x, "scale", "bias")
-        y, running = batch.decorrelated(self, x, scale, bias, mask, Whitening(self.mean[...], self.matrix[...]), mode)
-        if mode == "train":
-            _store(self.mean, running.mean)
-            _store(self.matrix, running.matrix)
+    def __call__(self, x: Data, use_running_average: bool | None = None, *, mask: Data | None = None) -> Array:
+        x, (scale, bias) = self._fetch(x, self.scale, self.bias)
+        running, mode = Whitening(self.mean[...], self.matrix[...]), mode_of(self, use_running_average)
+        y, updated = batch.decorrelated(self, x, scale, bias, mask, running, mode)
+        if updated is not None:
+            store(self.mean, updated.mean)
+            store(self.matrix, updated.matrix)
         return y

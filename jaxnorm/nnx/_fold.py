@@ -11,10 +11,11 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Var, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxnorm._elements import ACTIVATIONS
-from jaxnorm._layers import porting
-from jaxnorm._moments import widen
-from jaxnorm.nnx._batch import BatchNorm, infers
+from jaxnorm._arrays.dtypes import widen
+from jaxnorm._functions import folding
+from jaxnorm._layers.batch import Mode
+from jaxnorm._math.activations import activate
+from jaxnorm.nnx._batch import BatchNorm, mode_of
 from jaxnorm.nnx._surgery import M, become, modules
 
 
@@ -25,7 +26,7 @@ class Folded(nnx.Module):
         self.activation, self.dtype = activation, dtype
 
     def __call__(self, x: Array, use_running_average: bool | None = None, *, mask: Any = None) -> Array:
-        y = x if self.activation is None else ACTIVATIONS[self.activation](widen(x))[0]
+        y = x if self.activation is None else activate(widen(x), self.activation)
         return y.astype(self.dtype or x.dtype)
 
 
@@ -48,7 +49,7 @@ def _mark(layer: Any, real: Any, name: str, dtypes: dict[str, Any]) -> None:
         return checkpoint_name(real(*args, **kwargs), name)
 
     def norm(_: Any, x: Array, use_running_average: bool | None = None, *, mask: Any = None) -> Array:
-        if not infers(real, use_running_average):
+        if mode_of(real, use_running_average) is not Mode.INFER:
             raise ValueError(f"fold: the batch norm at {name} is in training mode. Call model.eval() first.")
         y = real(checkpoint_name(x, name), True, mask=mask)
         if mask is None and real.axis in (-1, x.ndim - 1):
@@ -127,7 +128,7 @@ def fold(model: M, *example_inputs: Any, **kwargs: Any) -> M:
     layers = _candidates(model)
     for linear, norm, dtype in ((layers[a], layers[b], dtype) for a, b, dtype in pairs):
         own = {name: variable[...] for name, variable in vars(norm).items() if isinstance(variable, nnx.Variable)}
-        kernel, bias = porting.fold(
+        kernel, bias = folding.fold(
             linear.kernel[...], None if linear.bias is None else linear.bias[...], own, own, epsilon=norm.epsilon
         )
         linear.kernel[...] = kernel

@@ -1,75 +1,256 @@
-"""The norms without state, as subclasses of Flax's, which construct them. These only fetch and store variables."""
+"""The norms without state, as subclasses of Flax's, which construct them. These only fetch and store variables.
 
-from typing import Any
+Each added option has its default on the class too, for layers that Flax built and `convert` took over.
+"""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import cast
+
+import jax.numpy as jnp
 from flax import nnx
-from flax.nnx.nn.dtypes import promote_dtype
+from flax.nnx.nn import dtypes
+from flax.typing import Initializer, PromoteDtypeFn
 from jax import Array
+from jax.typing import DTypeLike
 
-from jaxnorm._inputs import Data
+from jaxnorm._arrays.axes import Axis
+from jaxnorm._arrays.inputs import Data
 from jaxnorm._layers import stateless
+from jaxnorm._layers.shared import default_scale_init
+from jaxnorm._math.activations import ActivationName
+from jaxnorm._math.collectives import IndexGroups
+
+Metadata = Mapping[str, object]
+NO_METADATA: Metadata = MappingProxyType({})
 
 
 class Norm(nnx.Module):
-    activation: str | None = None
+    dtype: DTypeLike | None
+    promote_dtype: PromoteDtypeFn
+    activation: ActivationName | None = None
 
-    def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.activation = activation
-
-    def _fetch(self: Any, x: Data, *names: str) -> tuple[Any, ...]:
-        variables = (getattr(self, name, None) for name in names)
-        arrays = (x, *(None if variable is None else variable[...] for variable in variables))
+    def _fetch(self, x: Data, *variables: nnx.Variable[Array] | None) -> tuple[Data, list[Array | None]]:
+        """x and the variables' values, after a `promote_dtype` of the user's own."""
+        values = [None if variable is None else variable[...] for variable in variables]
         # Flax's default would round x and the statistics to `dtype` before normalizing.
-        return arrays if self.promote_dtype is promote_dtype else self.promote_dtype(arrays, dtype=self.dtype)
+        if self.promote_dtype is not dtypes.promote_dtype:
+            promoted = self.promote_dtype((x, *values), dtype=self.dtype)
+            return cast(Data, promoted[0]), cast(list[Array | None], list(promoted[1:]))
+        return x, values
 
 
-class _FeatureNorm(Norm):
-    zero_centered: bool = False
-
-    def __init__(self, *args: Any, zero_centered: bool = False, **kwargs: Any) -> None:
-        if zero_centered:
-            kwargs.setdefault("scale_init", nnx.initializers.zeros)
-        super().__init__(*args, **kwargs)
-        self.zero_centered = zero_centered
+def _scale_init(given: Initializer, zero_centered: bool) -> Initializer:
+    return nnx.initializers.zeros if zero_centered and given is default_scale_init else given
 
 
-class LayerNorm(_FeatureNorm, nnx.LayerNorm):
+class LayerNorm(Norm, nnx.LayerNorm):
     """`flax.nnx.LayerNorm`, with two more options.
 
     Args:
-        activation: "relu", "silu" or "gelu", applied in the same pass.
+        activation: Applied in the same pass, as in `jaxnorm.normalize`.
         zero_centered: Multiply by 1 + `scale`, which starts at 0, so weight decay pulls γ to 1.
     """
 
-    def __call__(self, x: Data, *, mask: Data = None) -> Array:
-        x, scale, bias = self._fetch(x, "scale", "bias")
+    zero_centered: bool = False
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        epsilon: float = 1e-6,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        use_bias: bool = True,
+        use_scale: bool = True,
+        bias_init: Initializer = nnx.initializers.zeros,
+        scale_init: Initializer = default_scale_init,
+        reduction_axes: Axis = -1,
+        feature_axes: Axis = -1,
+        axis_name: str | None = None,
+        axis_index_groups: IndexGroups | None = None,
+        use_fast_variance: bool = True,
+        promote_dtype: PromoteDtypeFn = dtypes.promote_dtype,
+        rngs: nnx.Rngs,
+        bias_metadata: Metadata = NO_METADATA,
+        scale_metadata: Metadata = NO_METADATA,
+        activation: ActivationName | None = None,
+        zero_centered: bool = False,
+    ) -> None:
+        super().__init__(
+            num_features,
+            epsilon=epsilon,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            use_bias=use_bias,
+            use_scale=use_scale,
+            bias_init=bias_init,
+            scale_init=_scale_init(scale_init, zero_centered),
+            reduction_axes=reduction_axes,
+            feature_axes=feature_axes,
+            axis_name=axis_name,
+            axis_index_groups=axis_index_groups,
+            use_fast_variance=use_fast_variance,
+            promote_dtype=promote_dtype,
+            rngs=rngs,
+            bias_metadata=bias_metadata,
+            scale_metadata=scale_metadata,
+        )
+        self.activation, self.zero_centered = activation, zero_centered
+
+    def __call__(self, x: Data, *, mask: Data | None = None) -> Array:
+        x, (scale, bias) = self._fetch(x, self.scale, self.bias)
         return stateless.layer_norm(self, x, scale, bias, mask, center=True)
 
 
-class RMSNorm(_FeatureNorm, nnx.RMSNorm):
+class RMSNorm(Norm, nnx.RMSNorm):
     """`flax.nnx.RMSNorm`, with `activation` and `zero_centered` as in `LayerNorm`."""
 
-    def __call__(self, x: Data, mask: Data = None) -> Array:
-        x, scale = self._fetch(x, "scale")
+    zero_centered: bool = False
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        epsilon: float = 1e-6,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        use_scale: bool = True,
+        scale_init: Initializer = default_scale_init,
+        reduction_axes: Axis = -1,
+        feature_axes: Axis = -1,
+        axis_name: str | None = None,
+        axis_index_groups: IndexGroups | None = None,
+        use_fast_variance: bool = True,
+        promote_dtype: PromoteDtypeFn = dtypes.promote_dtype,
+        rngs: nnx.Rngs,
+        scale_metadata: Metadata = NO_METADATA,
+        activation: ActivationName | None = None,
+        zero_centered: bool = False,
+    ) -> None:
+        super().__init__(
+            num_features,
+            epsilon=epsilon,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            use_scale=use_scale,
+            scale_init=_scale_init(scale_init, zero_centered),
+            reduction_axes=reduction_axes,
+            feature_axes=feature_axes,
+            axis_name=axis_name,
+            axis_index_groups=axis_index_groups,
+            use_fast_variance=use_fast_variance,
+            promote_dtype=promote_dtype,
+            rngs=rngs,
+            scale_metadata=scale_metadata,
+        )
+        self.activation, self.zero_centered = activation, zero_centered
+
+    def __call__(self, x: Data, mask: Data | None = None) -> Array:
+        x, (scale,) = self._fetch(x, self.scale)
         return stateless.layer_norm(self, x, scale, None, mask, center=False)
 
 
 class InstanceNorm(Norm, nnx.InstanceNorm):
     """`flax.nnx.InstanceNorm`, with `activation` as in `LayerNorm`."""
 
-    def __call__(self, x: Data, *, mask: Data = None) -> Array:
-        x, scale, bias = self._fetch(x, "scale", "bias")
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        epsilon: float = 1e-6,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        use_bias: bool = True,
+        use_scale: bool = True,
+        bias_init: Initializer = nnx.initializers.zeros,
+        scale_init: Initializer = nnx.initializers.ones,
+        feature_axes: Axis = -1,
+        axis_name: str | None = None,
+        axis_index_groups: IndexGroups | None = None,
+        use_fast_variance: bool = True,
+        promote_dtype: PromoteDtypeFn = dtypes.promote_dtype,
+        rngs: nnx.Rngs,
+        bias_metadata: Metadata = NO_METADATA,
+        scale_metadata: Metadata = NO_METADATA,
+        activation: ActivationName | None = None,
+    ) -> None:
+        super().__init__(
+            num_features,
+            epsilon=epsilon,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            use_bias=use_bias,
+            use_scale=use_scale,
+            bias_init=bias_init,
+            scale_init=scale_init,
+            feature_axes=feature_axes,
+            axis_name=axis_name,
+            axis_index_groups=axis_index_groups,
+            use_fast_variance=use_fast_variance,
+            promote_dtype=promote_dtype,
+            rngs=rngs,
+            bias_metadata=bias_metadata,
+            scale_metadata=scale_metadata,
+        )
+        self.activation = activation
+
+    def __call__(self, x: Data, *, mask: Data | None = None) -> Array:
+        x, (scale, bias) = self._fetch(x, self.scale, self.bias)
         return stateless.instance_norm(self, x, scale, bias, mask)
 
 
 class GroupNorm(Norm, nnx.GroupNorm):
     """`flax.nnx.GroupNorm`, with `activation` as in `LayerNorm`. `feature_axis=1` is channels first."""
 
-    def __init__(self, *args: Any, feature_axis: int = -1, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.feature_axis = feature_axis
+    def __init__(
+        self,
+        num_features: int,
+        num_groups: int | None = 32,
+        group_size: int | None = None,
+        *,
+        epsilon: float = 1e-6,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        use_bias: bool = True,
+        use_scale: bool = True,
+        bias_init: Initializer = nnx.initializers.zeros,
+        scale_init: Initializer = nnx.initializers.ones,
+        reduction_axes: Axis | None = None,
+        axis_name: str | None = None,
+        axis_index_groups: IndexGroups | None = None,
+        use_fast_variance: bool = True,
+        promote_dtype: PromoteDtypeFn = dtypes.promote_dtype,
+        rngs: nnx.Rngs,
+        bias_metadata: Metadata = NO_METADATA,
+        scale_metadata: Metadata = NO_METADATA,
+        activation: ActivationName | None = None,
+        feature_axis: int = -1,
+    ) -> None:
+        super().__init__(
+            num_features,
+            num_groups,
+            group_size,
+            epsilon=epsilon,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            use_bias=use_bias,
+            use_scale=use_scale,
+            bias_init=bias_init,
+            scale_init=scale_init,
+            reduction_axes=reduction_axes,
+            axis_name=axis_name,
+            axis_index_groups=axis_index_groups,
+            use_fast_variance=use_fast_variance,
+            promote_dtype=promote_dtype,
+            rngs=rngs,
+            bias_metadata=bias_metadata,
+            scale_metadata=scale_metadata,
+        )
+        self.activation, self.feature_axis = activation, feature_axis
 
-    def __call__(self, x: Data, *, mask: Data = None) -> Array:
-        x, scale, bias = self._fetch(x, "scale", "bias")
-        return stateless.group_norm(self, x, scale, bias, mask, self.num_groups)
+    def __call__(self, x: Data, *, mask: Data | None = None) -> Array:
+        x, (scale, bias) = self._fetch(x, self.scale, self.bias)
+        return stateless.group_norm(self, x, scale, bias, mask, groups=self.num_groups)

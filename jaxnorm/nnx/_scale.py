@@ -1,12 +1,12 @@
 """A fitted scaler as a layer."""
 
-from typing import Any
+from __future__ import annotations
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxnorm._inputs import Data
+from jaxnorm._arrays.inputs import Data
 from jaxnorm.scalers import Scaler
 from jaxnorm.scalers._storage import form_of, from_arrays, to_arrays
 
@@ -29,7 +29,7 @@ class Scale(nnx.Module):
 
     def refit(self, scaler: Scaler) -> None:
         """Hold `scaler` from now on, in functions that are already jitted too."""
-        arrays: dict[str, Any] = {name: jnp.asarray(a) for name, a in to_arrays(scaler).items()}
+        arrays = {name: jnp.asarray(a) for name, a in to_arrays(scaler).items()}
         if getattr(self, "form", None) == form_of(scaler):
             for name, array in arrays.items():
                 self.state[name].set_value(array)

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxnorm._layers.batch import EXTRAS
-from jaxnorm._layers.porting import each_batch
-from jaxnorm.nnx._batch import BatchNorm, DecorrelatedBatchNorm
+from jaxnorm._functions.moments import Moments
+from jaxnorm._layers.recalibration import count_batch, each_batch
+from jaxnorm._layers.shared import passed_on
+from jaxnorm.nnx._batch import BatchNorm, DecorrelatedBatchNorm, store
 from jaxnorm.nnx._norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 
 M = TypeVar("M", bound=nnx.Module)
@@ -40,8 +41,6 @@ def _converted(model: M, *kinds: type) -> M:
         for layer in modules(model, theirs).values():
             if not isinstance(layer, _OURS[theirs]):
                 become(layer, _our_version(layer.__class__, theirs))
-                for name, default in EXTRAS.items() if theirs is nnx.BatchNorm else ():
-                    setattr(layer, name, getattr(layer, name, default))
     return model
 
 
@@ -56,6 +55,25 @@ def freeze(model: M) -> M:
     for layer in modules(model, (BatchNorm, DecorrelatedBatchNorm)).values():
         layer.frozen = True
     return model
+
+
+class _Counting(BatchNorm):
+    def __call__(self, x, use_running_average=None, *, mask=None):
+        x, (_, _, scale, bias) = self._fetch(x, self.mean, self.var, self.scale, self.bias)
+        seen = Moments(self.mean[...], self.var[...], self.tally[...])
+        y, seen = count_batch(
+            x,
+            scale,
+            bias,
+            mask,
+            seen=seen,
+            axis=self.axis,
+            ghost_batch_size=self.ghost_batch_size,
+            dtype=self.dtype,
+            **passed_on(self),
+        )
+        store(self.mean, seen.mean), store(self.var, seen.var), store(self.tally, seen.count)
+        return y
 
 
 def recalibrate(model: M, batches: Iterable[Any], *, progress: bool = True, **kwargs: Any) -> M:
@@ -75,6 +93,9 @@ def recalibrate(model: M, batches: Iterable[Any], *, progress: bool = True, **kw
     if not layers:
         raise ValueError("recalibrate: the model has no BatchNorm that is not frozen.")
     for layer in layers.values():
+        become(
+            layer, _Counting if type(layer) is BatchNorm else type(type(layer).__name__, (type(layer), _Counting), {})
+        )
         layer.tally = layer.mean.replace(
             jnp.zeros_like(layer.mean[...], jnp.promote_types(layer.mean.dtype, "float32"))
         )

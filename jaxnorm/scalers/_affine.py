@@ -6,14 +6,13 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnorm._axes import Axis
-from jaxnorm._inputs import Data
-from jaxnorm._moments import widen
+from jaxnorm._arrays.axes import Axis
+from jaxnorm._arrays.dtypes import widen
 from jaxnorm.scalers import _sparse
 from jaxnorm.scalers._precise import SHRINK, Precise, exact, gap, split, value
 from jaxnorm.scalers._scaler import Scaler
 from jaxnorm.scalers._summary import Sample, Summary, quantiles, summarize
-from jaxnorm.scalers._table import is_sparse
+from jaxnorm.scalers._table import Data, is_sparse
 
 # The statistic that is the center, and the one or two whose distance is the spread.
 _FORMS = {

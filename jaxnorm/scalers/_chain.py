@@ -8,10 +8,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxnorm._inputs import Data
 from jaxnorm.scalers._pointwise import Log
 from jaxnorm.scalers._scaler import Scaler, result_dtype
-from jaxnorm.scalers._table import is_sparse
+from jaxnorm.scalers._table import Data, is_sparse
 
 
 def _pass_on(step: Scaler, x: Data) -> Any:

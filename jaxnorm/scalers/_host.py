@@ -11,7 +11,8 @@ import numba
 import numpy as np
 from numba.extending import overload
 
-from jaxnorm._axes import Axes, others
+from jaxnorm._arrays.axes import Axes, others
+from jaxnorm._math.merging import recentred
 from jaxnorm._numba import cached
 
 _CHUNK = 1 << 19  # elements
@@ -145,7 +146,7 @@ def summarize(rows: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     for other in rest:  # move each chunk's sums to the first origin
         first[[0, 4, 5]] = np.where(first[1] > 0, first[[0, 4, 5]], other[[0, 4, 5]])
         step, seen = other[0] - first[0], other[1] > 0
-        first[1:4] += other[1], other[2] + other[1] * step, other[3] + step * (2 * other[2] + other[1] * step)
+        first[1:4] += other[1], *recentred(other[1], other[2], other[3], step)
         first[4:] = np.where(seen, (np.minimum(first[4], other[4]), np.maximum(first[5], other[5])), first[4:])
     origin, count = first[:2]
     shift, square = first[2:4] / (count + (count == 0))

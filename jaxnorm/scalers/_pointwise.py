@@ -6,13 +6,14 @@ from typing import Any, Literal, NoReturn
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnorm._axes import Axis, broadcasts
-from jaxnorm._inputs import Data, host_array
-from jaxnorm._moments import widen
+from jaxnorm._arrays.axes import Axis, broadcasts
+from jaxnorm._arrays.dtypes import widen
+from jaxnorm._arrays.inputs import host_array
 from jaxnorm.scalers._affine import fractions
 from jaxnorm.scalers._precise import on_host, split, value
 from jaxnorm.scalers._scaler import Scaler
 from jaxnorm.scalers._summary import Sample, Summary, quantiles, summarize
+from jaxnorm.scalers._table import Data
 
 # Each form's function, its inverse, and the bound that x must exceed.
 _LOGS: dict[str, Any] = {

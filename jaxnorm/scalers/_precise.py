@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxnorm._moments import rounded
+from jaxnorm._math.sums import rounded
 
 Precise = Any
 

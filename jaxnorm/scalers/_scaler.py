@@ -1,6 +1,7 @@
 """What all scalers share: the frozen pytree, the reading of data, streaming and saving."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar, Self
 
@@ -9,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnorm._axes import Axis
-from jaxnorm._inputs import Data, as_array, hashable
+from jaxnorm._arrays.axes import Axis
+from jaxnorm._arrays.compiled import hashable
+from jaxnorm._arrays.inputs import as_array
 from jaxnorm.scalers import _summary
 from jaxnorm.scalers._precise import on_host, stored_dtype, value
 from jaxnorm.scalers._summary import Sample, Summary
-from jaxnorm.scalers._table import Names, Table, fingerprints, read
+from jaxnorm.scalers._table import Data, Names, Table, fingerprints, read
 
 
 def result_dtype(x: Any) -> np.dtype:
@@ -136,7 +138,8 @@ class Scaler:
         scaler = self._concrete()
         if isinstance(scaler.state["settings"], np.ndarray):
             return scaler._forward(x, np.promote_types(dtype, np.float32))
-        return scaler._forward(x, jax.dtypes.canonicalize_dtype(dtype))
+        with jax.numpy_rank_promotion("allow"):
+            return scaler._forward(x, jax.dtypes.canonicalize_dtype(dtype))
 
     def inverse(self, y: Data) -> Any:
         """The data that gives y.
@@ -195,5 +198,14 @@ class Scaler:
         return f"{self.kind}({', '.join(parts)})"
 
 
-_forward = jax.jit(lambda scaler, x, dtype: scaler._forward(x, dtype), static_argnums=2)
-_backward = jax.jit(lambda scaler, y: scaler._backward(y))
+# A scaler's arrays lack the data's leading axes, which may differ from call to call, so they rely on rank promotion.
+@functools.partial(jax.jit, static_argnums=2)
+def _forward(scaler: Scaler, x: Array, dtype: np.dtype) -> Array:
+    with jax.numpy_rank_promotion("allow"):
+        return scaler._forward(x, dtype)
+
+
+@jax.jit
+def _backward(scaler: Scaler, y: Array) -> Array:
+    with jax.numpy_rank_promotion("allow"):
+        return scaler._backward(y)

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxnorm._axes import Axis
-from jaxnorm._inputs import hashable
-from jaxnorm._moments import widen
+from jaxnorm._arrays.axes import Axis
+from jaxnorm._arrays.compiled import hashable
+from jaxnorm._arrays.dtypes import widen
 from jaxnorm.scalers._precise import on_host, split
 from jaxnorm.scalers._scaler import result_dtype
 from jaxnorm.scalers._summary import Sample, Summary, over_devices

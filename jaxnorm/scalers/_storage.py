@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxnorm._inputs import hashable
+from jaxnorm._arrays.compiled import hashable
 from jaxnorm.scalers._chain import Chain
 from jaxnorm.scalers._precise import exact, split, stored_dtype
 from jaxnorm.scalers._scaler import Scaler
@@ -78,4 +78,4 @@ def load(path: str | os.PathLike[str]) -> Scaler:
     for name, array in arrays.items():  # saved with x64 on, and opened with it off
         if array.itemsize > stored_dtype().itemsize:
             arrays[name] = array.astype(np.float32) if name.endswith("_settings") else split(exact(array))
-    return from_arrays([(kind, Table(*hashable(table))) for kind, table in header["steps"]], arrays)
+    return from_arrays([(kind, Table._make(map(hashable, table))) for kind, table in header["steps"]], arrays)

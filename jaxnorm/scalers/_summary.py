@@ -13,8 +13,10 @@ import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
 
-from jaxnorm._axes import Axes
-from jaxnorm._moments import across_devices, statistics, widen
+from jaxnorm._arrays.axes import Axes
+from jaxnorm._arrays.dtypes import widen
+from jaxnorm._math.collectives import Devices
+from jaxnorm._math.statistics import measure
 from jaxnorm.scalers._precise import SHRINK, Precise, gap, nudge, on_host, split, stored_dtype, value
 from jaxnorm.scalers._table import Table
 
@@ -104,10 +106,9 @@ def _summarize_on_device(x: Array, weights: Any, axes: Axes, axis_name: Hashable
     seen = least <= most
     least, most = jnp.where(seen, least, 0), jnp.where(seen, most, 0)
     unit = _unit_of(jnp.maximum(-least, most))
-    stats = statistics(
-        jnp.where(member, x, 0) / unit, axes, member if weights is None else jnp.where(member, weights, 0)
-    )
-    stats = over_devices(across_devices, stats, axis_name)
+    stats = measure(jnp.where(member, x, 0) / unit, axes, member if weights is None else jnp.where(member, weights, 0))
+    stats = Devices(axis_name).merge(stats)
+    assert stats.mean is not None and stats.remainder is not None and stats.count is not None
     # A traced fit cannot raise, so infinity or a negative weight turns the feature into NaN.
     spoiled = 0 * lax.stop_gradient(least) + 0 * lax.stop_gradient(most)
     if weights is not None:
@@ -117,7 +118,7 @@ def _summarize_on_device(x: Array, weights: Any, axes: Axes, axis_name: Hashable
         name: split(a + spoiled)
         for name, a in zip(_BASIC, (stats.count, stats.mean * unit, std, least, most), strict=True)
     }
-    return summary | {"mean": summary["mean"].at[1].set(stats.low * unit)}
+    return summary | {"mean": summary["mean"].at[1].set(stats.remainder * unit)}
 
 
 def summarize(sample: Sample) -> Summary:

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxnorm._axes import Axes, Axis, Checks, Shape, collapsed, others
-from jaxnorm._inputs import Data, as_array, check_numeric, host_array
+from jaxnorm._arrays.axes import Axes, Axis, Shape, collapsed, others
+from jaxnorm._arrays.checks import Checks
+from jaxnorm._arrays.errors import called_as
+from jaxnorm._arrays.inputs import as_array, check_numeric, host_array
 
+Data = Any  # An array, a list, a table or a sparse matrix, which the reader tells apart by their attributes.
 Names = tuple[str, ...] | None
 
 
@@ -71,7 +74,8 @@ class Table(NamedTuple):
     @functools.lru_cache(256)
     def of(cls, caller: str, shape: Shape, axis: Axis | None, names: Names) -> "Table":
         rank = len(shape)
-        axes = Checks(caller, shape).axes(range(max(rank - 1, 1)) if axis is None else axis)
+        with called_as(caller):
+            axes = Checks(shape).axes(range(max(rank - 1, 1)) if axis is None else axis)
         kept = others(rank, axes)
         trailing = collapsed(shape, axes)[min(kept, default=rank) :]
         if 0 in trailing:

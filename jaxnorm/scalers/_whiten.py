@@ -10,14 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorm._axes import Axes, Axis
-from jaxnorm._inputs import Data
-from jaxnorm._moments import wide_dtype
-from jaxnorm._spectral import inverse_root, matmul, outer_products, plain_inverse_root, roots, spectrum
+from jaxnorm._arrays.axes import Axes, Axis
+from jaxnorm._arrays.dtypes import wide_dtype
+from jaxnorm._math import covariance as formulas
+from jaxnorm._math.collectives import Devices
+from jaxnorm._math.inverse_root import inverse_root, matmul, roots, spectrum
+from jaxnorm._primitives.inverse_root import inverse_root as differentiable_inverse_root
 from jaxnorm.scalers._affine import pieces_of
 from jaxnorm.scalers._precise import SHRINK, exact, gap, split, stored_dtype, value
 from jaxnorm.scalers._scaler import Scaler, result_dtype
-from jaxnorm.scalers._summary import Sample, Summary, over_devices, summarize
+from jaxnorm.scalers._summary import Sample, Summary, summarize
+from jaxnorm.scalers._table import Data
 
 _METHODS = ("zca", "pca", "cholesky")
 _MOST_FEATURES = 16384
@@ -57,11 +60,11 @@ def _measure_on_host(sample: Sample) -> Summary:
     }
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _covariance(x: Array, mean: Array, axes: Axes, axis_name: Hashable) -> Array:
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _covariance(x: Array, mean: Array, count: Array, axes: Axes, axis_name: Hashable) -> Array:
+    mean = lax.expand_dims(mean, range(1, x.ndim + 2 - mean.ndim))
     deviations = jnp.where(jnp.isnan(x), 0, gap([jnp.nan_to_num(x, posinf=np.inf, neginf=-np.inf)], mean) / SHRINK)
-    products = outer_products(deviations, axes)
-    return over_devices(lax.psum, products, axis_name)
+    return formulas.covariance(deviations, axes, count, Devices(axis_name))
 
 
 def _measure_on_device(sample: Sample) -> Summary:
@@ -69,7 +72,7 @@ def _measure_on_device(sample: Sample) -> Summary:
     x = jnp.where(jnp.isnan(x).any(sample.table.features, keepdims=True), jnp.nan, x)
     found = summarize(sample._replace(x=x))
     count = found["count"].max(tuple(range(1, found["count"].ndim)))
-    covariance = _covariance(x, found["mean"], sample.axes, sample.axis_name) / jnp.maximum(count[0], 1)
+    covariance = _covariance(x, found["mean"], count[0], sample.axes, sample.axis_name)
     return {"count": count, "mean": found["mean"], "covariance": split(covariance)}
 
 
@@ -101,12 +104,12 @@ class Whiten(Scaler, kinds=[f"whiten_{method}" for method in _METHODS]):
         if self.kind == "whiten_pca":
             values, vectors, live = spectrum(covariance, noise)
             signs = xp.sign(xp.take_along_axis(vectors, abs(vectors).argmax(0)[None], 0))
-            matrix = (vectors * signs / roots(values, live))[:, ::-1]
+            matrix = (vectors * signs / roots(values, live)[None])[:, ::-1]
         else:
-            matrix = (plain_inverse_root if xp is np else inverse_root)(covariance, noise)
+            matrix = (inverse_root if xp is np else differentiable_inverse_root)(covariance, noise)
         if self.kind == "whiten_cholesky":  # Σ^(1/2) = Q R gives Σ = Rᵀ R, and Σ^(−1/2) Q = R⁻¹
             q, r = xp.linalg.qr(xp.linalg.inv(matrix))
-            matrix = xp.triu(matmul(matrix, q * xp.sign(xp.diag(r))))
+            matrix = xp.triu(matmul(matrix, q * xp.sign(xp.diag(r))[None]))
         matrices = xp.where(count > 0, xp.stack([matrix, xp.linalg.inv(matrix)]), xp.nan)
         return dataclasses.replace(self, state=self.state | {"matrices": split(matrices).astype(stored_dtype())})
 

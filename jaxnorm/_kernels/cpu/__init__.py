@@ -1,93 +1,142 @@
-"""CPU kernels: Numba code behind XLA's foreign function interface."""
+"""The CPU back end: Numba kernels behind XLA's foreign function interface."""
 
-import functools
 import math
-import os
-import sys
-from typing import Any
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, ShapeDtypeStruct
 
-from jaxnorm import _formula
-from jaxnorm._axes import collapsed
-from jaxnorm._formula import Operands, Spec
-from jaxnorm._kernels.cpu import abi, build
-from jaxnorm._kernels.cpu.plan import Plan, Variant, plan
+from jaxnorm._arrays.axes import collapsed
+from jaxnorm._arrays.dtypes import wide_dtype
+from jaxnorm._kernels.backend import Site, Traced, Unsupported
+from jaxnorm._kernels.cpu import build, local_response, scratch
+from jaxnorm._kernels.cpu.plan import Plan, plan
+from jaxnorm._kernels.cpu.variant import Buffers, Variant, no_buffers
 from jaxnorm._kernels.layout import Layout
-from jaxnorm._moments import wide_dtype
-from jaxnorm._window import Window
+from jaxnorm._math import norm
+from jaxnorm._math.local_response import Linearized, Window
+from jaxnorm._math.operands import BackwardInputs, InputGradients, Inputs, Outputs, Saved, Spec, Statistics
 
-_PARAMETERS = ("scale", "bias")
-
-
-def kernel(operation: str, spec: Spec | Window, types: Operands, results: Operands) -> tuple[Any, str]:
-    """The kernel for a pass, and its description. Raises NotImplementedError with the reason for none."""
-    if os.name != "posix" or sys.maxsize < 2**32:
-        raise NotImplementedError("the CPU kernels need 64-bit Linux or macOS")
-    if abi.installed_version() not in abi.TESTED_VERSIONS:
-        raise NotImplementedError(f"this jaxlib's FFI version, {abi.installed_version()}, has not been tested")
-    dtypes = {jnp.dtype(dtype).name for dtype in (types["x"].dtype, spec.dtype) if dtype is not None}
-    if not (dtypes <= {"float32", "bfloat16", "float16"} or dtypes == {"float64"}):
-        raise NotImplementedError(f"no kernel takes {' with '.join(sorted(dtypes))}")
-    if reason := build.obstacle(dtypes):
-        raise NotImplementedError(reason)
-    if isinstance(spec, Window):
-        return _local_kernel(operation, spec, types["x"], results)
-    if spec.given and operation == "forward" and spec.implementation == "auto":
-        raise NotImplementedError("with known statistics, XLA fuses the pass into its neighbours")
-    layout = Layout.of(spec, types)
-    return functools.partial(_run, operation, layout, results), f"the {layout.family} kernel"
+Arrays = Buffers[Array | None]
+Shapes = Buffers[ShapeDtypeStruct | None]
+_NO_ARRAYS: Arrays = no_buffers()
+_NO_SHAPES: Shapes = no_buffers()
 
 
-def _call(variant: Variant, cuts: Plan, operands: Operands, outputs: Operands) -> Operands:
-    buffers = tuple((name, value.dtype.name) for name, value in (operands | outputs).items())
-    cuts = cuts._replace(huge=cuts.huge * (next(iter(outputs)) in ("y", "d_x")))
-    numbers = np.array(cuts._replace(kernel=build.load(variant._replace(buffers=buffers))), np.int64)
-    shapes = [jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in outputs.values()]
-    return dict(zip(outputs, jax.ffi.ffi_call(build.TARGET, shapes)(*operands.values(), plan=numbers), strict=True))
+def _call(variant: Variant, cuts: Plan, operands: Arrays, results: Shapes) -> Arrays:
+    operand_dtypes, result_dtypes = jax.tree.map(lambda a: a.dtype.name, (operands, results))
+    kernel = build.load(variant._replace(operands=operand_dtypes, results=result_dtypes))
+    has_large_result = results.y is not None or results.dx is not None
+    cuts = cuts._replace(kernel=kernel, huge_bytes=cuts.huge_bytes if has_large_result else 0)
+    shapes, tree = jax.tree.flatten(results)
+    return jax.tree.unflatten(
+        tree, jax.ffi.ffi_call(build.TARGET, shapes)(*jax.tree.leaves(operands), plan=np.array(cuts, np.int64))
+    )
 
 
-def _local_kernel(operation: str, spec: Window, x: Any, results: Operands) -> tuple[Any, str]:
-    """A row is all of one sample from the channel axis on."""
-    (axis,) = spec.axes
+def _like(array: Array | None, dtype: np.dtype | None = None) -> ShapeDtypeStruct | None:
+    return None if array is None else ShapeDtypeStruct(array.shape, dtype or array.dtype)
+
+
+def _operands(layout: Layout, inputs: Inputs | Saved) -> Arrays:
+    """The buffers that both passes read."""
+    scale, bias, mask = layout.table(inputs.scale), layout.table(inputs.bias), layout.mask(inputs.mask)
+    operands = _NO_ARRAYS._replace(x=inputs.x, epsilon=inputs.epsilon, scale=scale, bias=bias, mask=mask)
+    if inputs.statistics is None:
+        return operands
+    mean, remainder, var, count = inputs.statistics
+    return operands._replace(mean=mean, remainder=remainder, var=var, members=count)
+
+
+def _prepare(
+    kernel: Literal["forward", "backward"], spec: Spec, layout: Layout, mask: Array | None, dtype: np.dtype
+) -> tuple[Variant, Plan]:
+    """`dtype` is that of the large result."""
+    variant = Variant(kernel, layout.family, spec.center, spec.given, spec.activation)
+    if mask is not None:
+        _, _, channels, run = mask.shape
+        variant = variant._replace(mask_by_lane=(channels if variant.across else run) > 1)
+    cuts = plan(layout, kernel == "backward", dtype.itemsize, None if mask is None else mask.shape)
+    return variant, cuts._replace(scratch_bytes=scratch.scratch_bytes(variant, cuts))
+
+
+def forward(spec: Spec, inputs: Inputs, site: Site) -> Traced[Outputs]:
+    x = inputs.x
+    build.check_support(x.dtype, spec.dtype or x.dtype)
+    if spec.given and spec.implementation == "auto":
+        raise Unsupported("with known statistics, XLA fuses the pass into its neighbours")
+    layout = Layout.of(spec, inputs)
+    operands = _operands(layout, inputs)._replace(residual=inputs.residual)
+    results = _NO_SHAPES._replace(y=None if spec.dtype is None else _like(x, spec.dtype), summed=_like(inputs.residual))
+    if not spec.given:
+        by_set = ShapeDtypeStruct(collapsed(x.shape, spec.axes), wide_dtype(x.dtype))
+        mean, members = by_set if spec.center else None, None if inputs.mask is None else by_set
+        results = results._replace(mean=mean, remainder=mean, var=by_set, members=members)
+    out = _call(*_prepare("forward", spec, layout, operands.mask, spec.dtype or x.dtype), operands, results)
+    statistics = None if out.var is None else Statistics(out.mean, out.remainder, out.var, out.members)
+    return Traced(Outputs(out.y, out.summed, statistics), f"the {layout.family} kernel")
+
+
+def backward(spec: Spec, operands: BackwardInputs, site: Site) -> Traced[InputGradients]:
+    saved, x = operands.saved, operands.saved.x
+    build.check_support(x.dtype, operands.dy.dtype)
+    layout = Layout.of(spec, saved)
+    buffers = _operands(layout, saved)._replace(dy=operands.dy, d_summed=operands.d_summed)
+    variant, cuts = _prepare("backward", spec, layout, buffers.mask, x.dtype)
+
+    # Partial sums of ∂ℓ/∂γ are left by each sample where a channel has one γ, and else by each unit.
+    count, length = (1, cuts.features) if variant.by_channel else (cuts.units_per_sample, cuts.padded_features)
+    partial = ShapeDtypeStruct((layout.table_count, cuts.samples_per_table * count, length), wide_dtype(x.dtype))
+    by_set = _like(saved.statistics.var) if spec.given else None
+    results = _NO_SHAPES._replace(
+        dx=None if spec.given else _like(x),
+        sum_g=by_set,
+        sum_g_x_hat=by_set,
+        d_scale=_like(buffers.scale),
+        d_bias=_like(buffers.bias),
+        scale_sums=None if saved.scale is None else partial,
+        bias_sums=None if saved.bias is None else partial,
+    )
+    out = _call(variant, cuts, buffers, results)
+
+    d_scale, d_bias = (
+        layout.parameter_gradient(out.d_scale, saved.scale),
+        layout.parameter_gradient(out.d_bias, saved.bias),
+    )
+    gradients = InputGradients(out.dx, d_scale, d_bias)
+    if out.sum_g_x_hat is not None:  # With given statistics ∂ℓ/∂x is elementwise, so it is left to XLA to fuse.
+        sums = norm.SetSums(out.sum_g if spec.center else None, out.sum_g_x_hat)
+        gradients = norm.finish_backward(spec, operands, sums, gradients)
+    return Traced(gradients, f"the {layout.family} kernel")
+
+
+def _local_response(window: Window, x: Array, dy: Array | None) -> Traced[Array]:
+    """The forward pass, or with `dy` the backward pass. A row is all of one sample from the channel axis on."""
+    build.check_support(x.dtype, x.dtype)
+    (axis,) = window.axes
     row, real = math.prod(x.shape[axis:]), wide_dtype(x.dtype)
-    if not x.size or row >= 2**24 or spec.below + spec.above >= 32:
-        raise NotImplementedError("the kernel takes samples of 1 to 2²⁴ elements, and windows of up to 32")
-    if not (spec.k >= 1e-12 and spec.beta <= 2):
-        raise NotImplementedError("the kernel takes k ≥ 1e-12 and beta ≤ 2")
-    layout = Layout("rows", (x.size // row, row), (), (), (0,), (), (1,), (), (1,))
-    cuts = plan("forward", layout, x.dtype.itemsize, None)
-    cuts = cuts._replace(scratch=2 * real.itemsize * cuts.tile * row, spacing=row // x.shape[axis])
-    variant = Variant(operation, "rows", False, False, None, False, (), (spec.below, spec.above))
-    constants = {name: np.array([getattr(spec, name)], real) for name in ("alpha", "beta", "k")}
-    return lambda _, a: _call(variant, cuts, a | constants, results), "the local kernel"
+    if not x.size or row >= 2**24 or window.below + window.above >= 32:
+        raise Unsupported("the kernel takes samples of 1 to 2²⁴ elements, and windows of up to 32")
+    if not (window.k >= 1e-12 and window.beta <= 2):
+        raise Unsupported("the kernel takes k ≥ 1e-12 and beta ≤ 2")
+    cuts = plan(Layout.of_rows(x.size // row, row), backward=False, itemsize=x.dtype.itemsize)
+    cuts = cuts._replace(
+        scratch_bytes=local_response.scratch_bytes(cuts, real.itemsize), neighbour_stride=row // x.shape[axis]
+    )
+    alpha, beta, k = (jnp.array([value], real) for value in (window.alpha, window.beta, window.k))
+    operands = _NO_ARRAYS._replace(x=x, dy=dy, alpha=alpha, beta=beta, k=k)
+    results = _NO_SHAPES._replace(y=_like(x)) if dy is None else _NO_SHAPES._replace(dx=_like(x))
+    (result,) = jax.tree.leaves(
+        _call(Variant("local_response", "rows", window=(window.below, window.above)), cuts, operands, results)
+    )
+    return Traced(result, "the local kernel")
 
 
-def _run(operation: str, layout: Layout, results: Operands, spec: Spec, a: Operands) -> Operands:
-    operands = {name: layout.table(a[name]) if name in _PARAMETERS else a[name] for name in sorted(a)}
-    mask_shape, mask_by_lane = None, False
-    if "mask" in a:
-        operands["mask"] = layout.mask(a["mask"])
-        mask_shape = operands["mask"].shape
-        mask_by_lane = mask_shape[2 if layout.family in ("columns", "planes") else 3] > 1
-    cuts = plan(operation, layout, (results["y"] if "y" in results else a["x"]).dtype.itemsize, mask_shape)
-    real = wide_dtype(a["x"].dtype)
-    outputs = dict(results)
-    if operation == "backward":
-        sums, length = (1, cuts.features) if layout.family in ("columns", "runs") else (cuts.chunks, cuts.padded)
-        partial = jax.ShapeDtypeStruct((layout.size(layout.tables), cuts.per_table * sums, length), real)
-        by_set = jax.ShapeDtypeStruct(collapsed(layout.shape, spec.axes), real)
-        outputs = {"sum_g": by_set, "sum_g_x_hat": by_set} if spec.given else {"d_x": outputs["d_x"]}
-        for name in filter(a.__contains__, _PARAMETERS):
-            outputs |= {f"{name}_sums": partial, f"d_{name}": jax.ShapeDtypeStruct(operands[name].shape, real)}
+def local_response_forward(window: Window, x: Array, site: Site) -> Traced[Array]:
+    return _local_response(window, x, None)
 
-    variant = Variant(operation, layout.family, spec.center, spec.given, spec.activation, mask_by_lane, ())
-    out = _call(variant, cuts, operands, outputs)
 
-    if operation == "backward":
-        out |= {f"d_{name}": layout.parameter_gradient(out[f"d_{name}"], a[name]) for name in _PARAMETERS if name in a}
-        if spec.given:
-            out |= _formula.through_given(spec, a, out["sum_g"] if spec.center else None, out["sum_g_x_hat"])
-    return out
+def local_response_backward(window: Window, at: Linearized, site: Site) -> Traced[Array]:
+    return _local_response(window, at.x, at.change)

@@ -2,10 +2,13 @@
 
 import functools
 import hashlib
+import os
 import platform
+import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import llvmlite.binding as llvm
@@ -13,47 +16,67 @@ import numba
 import numpy as np
 from numba import int64, void
 
-from jaxnorm import _elements, _window
-from jaxnorm._kernels.cpu import abi, backward, bridge, forward, local
-from jaxnorm._kernels.cpu.call import OPTIONS, Call
-from jaxnorm._kernels.cpu.plan import Variant
-from jaxnorm._kernels.cpu.vector import has_feature
+from jaxnorm import _math
+from jaxnorm._kernels.backend import Unsupported
+from jaxnorm._kernels.cpu.backward import backward
+from jaxnorm._kernels.cpu.codegen.call import OPTIONS, CallType
+from jaxnorm._kernels.cpu.codegen.vector import Llvm, has_feature
+from jaxnorm._kernels.cpu.ffi import abi, bridge
+from jaxnorm._kernels.cpu.forward import forward
+from jaxnorm._kernels.cpu.local_response import local_response
+from jaxnorm._kernels.cpu.variant import Variant
 from jaxnorm._numba import cached
 
 TARGET = "jaxnorm_cpu"
+_KERNELS = {"forward": forward, "backward": backward, "local_response": local_response}
+
+
+class _Loaded(NamedTuple):
+    number: int
+    code: Llvm  # Holding it keeps the machine code in memory.
+
+
 _lock = threading.Lock()
-_loaded: dict[Variant, tuple[int, Any]] = {}
-_directory = np.zeros(1 << 18, np.int64)  # more than all variants; pages are mapped as it fills
+_loaded: dict[Variant, _Loaded] = {}
+_directory = np.zeros((), bridge.DIRECTORY)  # Its pages are mapped only as it fills.
 
 
-def obstacle(dtypes: set[str]) -> str | None:
-    """Why Numba cannot compile a kernel for `dtypes` here."""
+def check_support(x: np.dtype, y: np.dtype) -> None:
+    """Raises `Unsupported` if no kernel can be built here for an x and a y of these dtypes."""
+    dtypes = {x.name, y.name}
+    if os.name != "posix" or sys.maxsize < 2**32:
+        raise Unsupported("the CPU kernels need 64-bit Linux or macOS")
+    if abi.installed_version() not in abi.TESTED_VERSIONS:
+        raise Unsupported(f"this jaxlib's FFI version, {abi.installed_version()}, has not been tested")
+    if not (dtypes <= {"float32", "bfloat16", "float16"} or dtypes == {"float64"}):
+        raise Unsupported(f"no kernel takes {' with '.join(sorted(dtypes))}")
     if numba.config.DISABLE_JIT:
-        return "NUMBA_DISABLE_JIT is set"
+        raise Unsupported("NUMBA_DISABLE_JIT is set")
     if "float16" in dtypes and platform.machine() == "x86_64" and not has_feature("f16c"):
-        return "this processor cannot convert float16"
-    return None
+        raise Unsupported("this processor cannot convert float16")
 
 
 @functools.cache
 def _sources() -> bytes:
-    files = [Path(_elements.__file__), Path(_window.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
-    return b"".join(file.read_bytes() for file in files)
+    """All code that can end up in a kernel."""
+    folders = Path(_math.__file__).parent, Path(__file__).parent
+    return b"".join(file.read_bytes() for folder in folders for file in sorted(folder.rglob("*.py")))
 
 
-def _digest(key: object) -> int:
-    return int.from_bytes(hashlib.sha256(_sources() + repr(key).encode()).digest()[:7])
+def _digest(variant: Variant | None) -> int:
+    return int.from_bytes(hashlib.sha256(_sources() + repr(variant).encode()).digest()[:7])
 
 
-def _compile(function: Any, signature: Any, key: object) -> Any:
-    return cached(functools.partial(numba.cfunc, signature, **OPTIONS), function, f"{_digest(key):x}")
+def _compile(function: Callable[..., object], signature: Llvm, variant: Variant | None = None) -> Llvm:
+    return cached(functools.partial(numba.cfunc, signature, **OPTIONS), function, f"{_digest(variant):x}")
 
 
 @functools.cache
-def _connect() -> Any:
-    llvm.add_symbol(bridge.DIRECTORY, _directory.ctypes.data)
-    task, handler = _compile(bridge.task, void(int64), None), _compile(bridge.handler, int64(int64), None)
-    _directory[:2] = abi.installed_version()[1], task.address
+def _connect() -> tuple[Llvm, Llvm]:
+    llvm.add_symbol(bridge.DIRECTORY_SYMBOL, _directory.ctypes.data)
+    task, handler = _compile(bridge.task, void(int64)), _compile(bridge.handler, int64(int64))
+    _, _directory["minor_version"] = abi.installed_version()
+    _directory["task"] = task.address
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler.ctypes), platform="cpu")
     return task, handler
 
@@ -63,9 +86,9 @@ def load(variant: Variant) -> int:
     with _lock:
         if variant not in _loaded:
             _connect()
-            function = {"forward": forward.forward, "backward": backward.backward}.get(variant.operation, local.local)
-            kernel = _compile(function, void(Call(variant), *[int64] * 4), variant)
-            entry = bridge.FIRST_ENTRY + 2 * len(_loaded)
-            _directory[entry : entry + 2] = _digest(variant), kernel.address
-            _loaded[variant] = _digest(variant), kernel
-        return _loaded[variant][0]
+            code = _compile(_KERNELS[variant.kernel], void(CallType(variant), *[int64] * 4), variant)
+            # The number goes in last, since a running handler stops searching at the first 0.
+            _directory["addresses"][len(_loaded)] = code.address
+            _directory["numbers"][len(_loaded)] = _digest(variant)
+            _loaded[variant] = _Loaded(_digest(variant), code)
+        return _loaded[variant].number

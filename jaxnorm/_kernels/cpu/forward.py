@@ -1,142 +1,161 @@
 """The forward kernel: sum each part around a pivot, merge the parts, write y."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 from numba import float64
 
-from jaxnorm._elements import Element
-from jaxnorm._kernels.cpu.call import inlined
-from jaxnorm._kernels.cpu.scratch import fill_tables, part_of, tables, totals
-from jaxnorm._kernels.cpu.sweep import Cursor, sweep
-from jaxnorm._kernels.cpu.vector import Vector, ones_like, where
+from jaxnorm._kernels.cpu.codegen.call import Call, Floats, inlined
+from jaxnorm._kernels.cpu.codegen.cursor import Cursor
+from jaxnorm._kernels.cpu.codegen.sweep import Place, sweep
+from jaxnorm._kernels.cpu.codegen.vector import Vector, ones_like, where
+from jaxnorm._kernels.cpu.scratch import (
+    MomentSums,
+    Pivot,
+    Standardization,
+    fill,
+    moment_sums,
+    pivots,
+    place_of,
+    standardization,
+)
+from jaxnorm._math import merging
+from jaxnorm._math.elementwise import Element, deviation_of, standardize
+
+_recentred = inlined(merging.recentred)
+_ATTEMPTS = 5
 
 
 def _input(at: Cursor) -> Vector:
-    return at.load("total" if at.has("total") else "x")
+    return at.load(at.buffers.summed or at.buffers.x)
 
 
-def element(at: Cursor, mean: Vector, low: Vector, rstd: Vector) -> Element:
-    return Element.of(
-        _input(at),
-        mean if at.variant.center else None,
-        low,
-        rstd,
-        at.parameter("scale"),
-        at.parameter("bias"),
-        at.mask(),
-        at.variant.activation,
-    )
+def element(at: Cursor, mean: Vector, remainder: Vector, rstd: Vector) -> Element[Vector]:
+    deviation = deviation_of(_input(at), mean if at.variant.center else None, remainder)
+    return standardize(deviation, rstd, *at.parameters(), at.mask(), at.variant.activation)
 
 
-@sweep(needs="residual")
+@sweep(needs=lambda buffers: buffers.residual)
 def _add(at: Cursor) -> None:
-    at.store("total", at.load("x") + at.load("residual"), read_again=True)
+    at.store(at.buffers.summed, at.load(at.buffers.x) + at.load(at.buffers.residual), read_again=True)
 
 
-@sweep(needs="x")
-def _sum(at: Cursor, pivot: Vector) -> Any:
-    at.prefetch("x", "ahead")
-    deviation, mask, member = _input(at) - pivot if at.variant.center else _input(at), at.mask(), None
+@sweep(needs=lambda buffers: buffers.x)
+def _sum(at: Cursor, around: Pivot[Vector]) -> MomentSums[Vector | None]:
+    at.prefetch(at.plan.sum_prefetch, at.buffers.x)
+    deviation = _input(at) - around.pivot if at.variant.center else _input(at)
+    mask, member = at.mask(), None
     if mask is not None:
-        deviation, member = where(mask, deviation, 0), where(mask, ones_like(pivot), 0)
-    return member, deviation if at.variant.center else None, deviation * deviation
+        deviation, member = where(mask, deviation, 0), where(mask, ones_like(deviation), 0)
+    return MomentSums(member, deviation if at.variant.center else None, deviation * deviation)
 
 
-@sweep(needs="y")
-def _write(at: Cursor, mean: Vector, low: Vector, rstd: Vector) -> None:
-    at.prefetch("x", "beyond")
-    at.prefetch("residual", "beyond")
-    at.store("y", element(at, mean, low, rstd).output())
+@sweep(needs=lambda buffers: buffers.y)
+def _write(at: Cursor, by: Standardization[Vector]) -> None:
+    at.prefetch(at.plan.write_prefetch, at.buffers.x, at.buffers.residual)
+    at.store(at.buffers.y, element(at, by.mean, by.remainder, by.rstd).output())
 
 
 @inlined
-def _measure(call: Any, scratch: int, place: Any, part: int) -> None:
+def _measure(call: Call, scratch: int, place: Place, part: int) -> None:
     """Each channel's count, Σ(x − pivot) and Σ(x − pivot)², with a pivot within 2σ of the mean.
 
     Then the variance cannot cancel. The first guess is 0, or the mean of a large part's first rows.
     A miss moves the pivot to the mean that it found, and sums the part again while it is in cache.
     """
-    sample, first, channels, top, bottom = place
-    count, shifts, squares = totals(call, scratch, part)
-    pivot = tables(call, scratch, part)[0]
-    for c in range(channels):
+    sums, pivot = moment_sums(call, scratch, part), pivots(call, scratch, part)
+    for c in range(place.channels):
         pivot[c] = 0
-    stop = top + 16 if call.center and bottom - top >= 128 else bottom
-    for attempt in range(5):
-        size = 0 if call.has_mask else (stop - top) * call.run
-        for c in range(channels):
-            count[c], shifts[c], squares[c] = size, 0, 0
-        _sum(call, (sample, first, channels, top, stop), (pivot,), (count, shifts, squares), ())
-        if not call.center or attempt == 4:
+    stop = place.top + 16 if call.variant.center and place.bottom - place.top >= 128 else place.bottom
+    for attempt in range(_ATTEMPTS):
+        size = 0 if call.has.mask else (stop - place.top) * call.plan.run
+        for c in range(place.channels):
+            sums.members[c], sums.shifts[c], sums.squares[c] = size, 0, 0
+        _sum(call, Place(place.sample, place.first_channel, place.channels, place.top, stop), Pivot(pivot), sums, None)
+        if not call.variant.center or attempt == _ATTEMPTS - 1:
             break
         misses = 0
-        for c in range(channels):
-            far = (5 * shifts[c] * shifts[c] > 4 * squares[c] * count[c]) | (squares[c] == math.inf)
-            far |= (stop < bottom) & (count[c] > 0)
-            pivot[c] += shifts[c] / count[c] if far else 0.0
+        for c in range(place.channels):
+            count, shifts, squares = sums.members[c], sums.shifts[c], sums.squares[c]
+            far = (5 * shifts * shifts > 4 * squares * count) | (squares == math.inf)
+            far |= (stop < place.bottom) & (count > 0)
+            pivot[c] += shifts / count if far else 0.0
             misses += far
-        if misses == 0 and stop == bottom:
+        if misses == 0 and stop == place.bottom:
             break
-        stop = bottom
+        stop = place.bottom
+
+
+class _Summed(NamedTuple):
+    """One channel's or group's `MomentSums`, with their pivot."""
+
+    pivot: float
+    members: float
+    shifts: float
+    squares: float
 
 
 @inlined
-def _merged(a: Any, b: Any) -> Any:
-    """Two sums of the form (pivot, count, Σ(x − pivot), Σ(x − pivot)²) as one."""
-    pivot = a[0] if a[1] > 0 else b[0]
-    step = float64(b[0]) - float64(pivot)
-    return pivot, a[1] + b[1], a[2] + (b[2] + b[1] * step), a[3] + (b[3] + step * (2 * b[2] + b[1] * step))
+def _read(pivot: Floats, sums: MomentSums[Floats], c: int) -> _Summed:
+    return _Summed(float64(pivot[c]), sums.members[c], sums.shifts[c], sums.squares[c])
 
 
 @inlined
-def _conclude(call: Any, scratch: int, first_set: int, groups: int) -> None:
+def _merged(a: _Summed, b: _Summed) -> _Summed:
+    pivot = a.pivot if a.members > 0 else b.pivot
+    shifts, squares = _recentred(b.members, b.shifts, b.squares, b.pivot - pivot)
+    return _Summed(pivot, a.members + b.members, a.shifts + shifts, a.squares + squares)
+
+
+@inlined
+def _conclude(call: Call, scratch: int, first_set: int, groups: int) -> None:
     """Merge the parts, then each group's channels, into the statistics."""
-    pivots, (count, shifts, squares), width = tables(call, scratch, 0)[0], totals(call, scratch, 0), call.width
-    for part in range(1, call.parts):
-        origins, more = tables(call, scratch, part)[0], totals(call, scratch, part)
+    pivot, sums, width = pivots(call, scratch, 0), moment_sums(call, scratch, 0), call.plan.width
+    for part in range(1, call.plan.parts):
+        other_pivot, other_sums = pivots(call, scratch, part), moment_sums(call, scratch, part)
         for c in range(groups * width):
-            own, other = (pivots[c], count[c], shifts[c], squares[c]), (origins[c], more[0][c], more[1][c], more[2][c])
-            pivots[c], count[c], shifts[c], squares[c] = _merged(own, other)
+            both = _merged(_read(pivot, sums, c), _read(other_pivot, other_sums, c))
+            pivot[c], sums.members[c], sums.shifts[c], sums.squares[c] = both
     if width > 1:
         for g in range(groups):
-            group = pivots[g * width], 0.0, 0.0, 0.0
+            group = _Summed(float64(pivot[g * width]), 0.0, 0.0, 0.0)
             for c in range(g * width, (g + 1) * width):
-                group = _merged(group, (pivots[c], count[c], shifts[c], squares[c]))
-            pivots[g], count[g], shifts[g], squares[g] = group
+                group = _merged(group, _read(pivot, sums, c))
+            pivot[g], sums.members[g], sums.shifts[g], sums.squares[g] = group
     for g in range(groups):
-        share = 1 / max(count[g], 1.0)
-        shift = shifts[g] * share
-        var = squares[g] * share - shift * shift
-        call.var[first_set + g] = 0.0 if var < 0 else var
-        if call.center:
-            mean = call.real(pivots[g] + shift)
-            call.mean[first_set + g] = mean
-            call.low[first_set + g] = (float64(pivots[g]) - mean) + shift
-        if call.has_count:
-            call.count[first_set + g] = count[g]
+        share = 1 / max(sums.members[g], 1.0)
+        shift = sums.shifts[g] * share
+        var = sums.squares[g] * share - shift * shift
+        call.at.var[first_set + g] = 0.0 if var < 0 else var
+        if call.variant.center:
+            mean = call.real(pivot[g] + shift)
+            call.at.mean[first_set + g] = mean
+            call.at.remainder[first_set + g] = (float64(pivot[g]) - mean) + shift
+        if call.has.members:
+            call.at.members[first_set + g] = sums.members[g]
 
 
-def forward(call: Any, scratch: int, unit: int, first_step: int, last_step: int) -> None:
+def forward(call: Call, scratch: int, unit: int, first_step: int, last_step: int) -> None:
     """Steps below `parts` sum a part, step `parts` merges them, and later steps write a part."""
-    if unit == call.units:  # only the backward kernel has closing work
+    plan = call.plan
+    if unit == plan.units:  # Only the backward kernel has closing work.
         return
-    sample, start = unit // call.chunks, unit % call.chunks * call.span
-    stop = min(start + call.span, call.groups)
-    table = tables(call, scratch, 0)
-    for first in range(start, stop, call.tile):
-        groups, first_set = min(call.tile, stop - first), sample * call.groups + first
+    sample, start = unit // plan.units_per_sample, unit % plan.units_per_sample * plan.span
+    stop = min(start + plan.span, plan.groups)
+    by = standardization(call, scratch, 0)
+    for first in range(start, stop, plan.tile):
+        groups, first_set = min(plan.tile, stop - first), sample * plan.groups + first
         for step in range(first_step, last_step):
             # Writing starts with the part that was read last.
-            place = part_of(call, sample, first, groups, min(step, 2 * call.parts - step))
-            if step < call.parts:
-                _add(call, place, (), (), ())
-                if not call.given:
+            place = place_of(call, sample, first, groups, min(step, 2 * plan.parts - step))
+            if step < plan.parts:
+                _add(call, place, None, None, None)
+                if not call.variant.given:
                     _measure(call, scratch, place, step)
-            elif step > call.parts:
-                _write(call, place, table, (), ())
+            elif step > plan.parts:
+                _write(call, place, by, None, None)
             else:
-                if not call.given:
+                if not call.variant.given:
                     _conclude(call, scratch, first_set, groups)
-                if call.has_y:
-                    fill_tables(call, table, first_set, groups)
+                if call.has.y:
+                    fill(call, by, first_set, groups)

@@ -1,156 +1,169 @@
-"""How a call is cut into pieces. The cuts depend on the shape alone, so results never depend on threads."""
+"""How a call is cut into pieces. The cuts depend on the shape alone, so results never depend on threads.
+
+A norm reads x twice: to sum it, and to write the result. It is fast if the second read finds x in a cache.
+So the work is cut, from large to small, into
+
+- units, which hold whole sets and need nothing from each other. Threads take them one at a time;
+- tiles, which are as many of a unit's groups as are summed and then written in one go;
+- parts, which are stretches of a tile's rows. Long sets have several, so that threads can share them;
+- blocks, which are the rows of a part that are summed in registers before they move to float64.
+
+Layer norm on 2048 × 768 has 2048 groups, each a run of 768. A tile is 5 of them, which fit the first-level
+cache, and a unit is 13 tiles, so there are 32 units. Batch norm on 32 × 28 × 28 × 64 has 25,088 rows of 64
+groups. All of it is one tile and one unit, which would occupy one thread, so its rows are cut into 12 parts.
+"""
 
 import math
 import sys
 from typing import NamedTuple
 
-from jaxnorm._kernels.layout import Layout
+from jaxnorm._arrays.axes import Shape
+from jaxnorm._kernels.layout import Family, Layout
 
 LANES = 16
-_TILE = 4096  # elements that stay in the first-level cache between the two passes
-_PART = 1 << 17  # and in the second
-_SHARE = 1 << 16  # elements that pay for waking a thread
-_MAPPED_BYTES = 32 << 20  # from here on, glibc maps every allocation anew
-_STREAMING_BYTES = {"forward": 12 << 20, "backward": 4 << 20}  # a larger result would push the inputs out of cache
-
-
-# The numbers of a plan that a family fixes. Kernels get them as constants, which removes whole loops.
-ALWAYS_ONE = {
-    "rows": ("rows", "width", "parts", "block"),
-    "planes": ("width", "run", "parts"),
-    "columns": ("run",),
-    "runs": (),
-}
-
-
-class Variant(NamedTuple):
-    """What a kernel is compiled for. Shapes are not part of it."""
-
-    operation: str
-    family: str
-    center: bool
-    given: bool
-    activation: str | None
-    mask_by_lane: bool
-    buffers: tuple[tuple[str, str], ...]  # the name and dtype of each operand, then of each result
-    window: tuple[int, int] = (0, 0)  # the channels below and above that local response norm spans
-
-    @property
-    def across(self) -> bool:
-        """Whether a vector's lanes are adjacent channels, rather than a stretch of one run."""
-        return self.family in ("columns", "planes")
-
-    @property
-    def by_channel(self) -> bool:
-        """Whether a channel has a single γ and β."""
-        return self.family in ("columns", "runs")
+_TILE = 4096  # This many elements stay in the first-level cache between the two passes.
+_PART = 1 << 17  # This many stay in the second-level cache.
+_SHARE = 1 << 16  # This many pay for waking a thread.
+_MAPPED_BYTES = 32 << 20  # From here on, glibc maps every allocation anew.
+# A larger result would push the inputs out of the caches, so it is written past them.
+_STREAMING_BYTES_FORWARD, _STREAMING_BYTES_BACKWARD = 12 << 20, 4 << 20
 
 
 class Plan(NamedTuple):
-    """The numbers that a kernel reads at run time.
+    """The numbers that a kernel reads at run time."""
 
-    A unit is `span` groups of one sample, and needs nothing from other units. It is worked through
-    in tiles of `tile` groups. A tile's rows are cut into `parts`, which threads can share.
-    """
-
-    kernel: int
-    units: int
-    parts: int
-    scratch: int  # bytes for one unit
-    threads: int  # the most that are worth waking
-    huge: int  # bytes of the first result to ask huge pages for
+    # The sizes of the view, as in `layout.py`.
     rows: int
     groups: int
     width: int
     run: int
-    chunks: int  # units in a sample
-    span: int
-    tile: int
-    block: int  # rows that are summed in registers
-    pitch: int  # entries in a scratch table
-    features: int  # entries in a table of γ
-    padded: int  # and in a unit's sums of its gradient, which end in a spare vector
-    per_table: int  # samples that share one
-    ahead: int  # how many elements ahead the first pass prefetches
-    beyond: int  # and the second
-    streaming: int  # whether the result bypasses the caches
-    mask_sample: int  # the mask's strides
+
+    # The cuts.
+    units: int
+    units_per_sample: int
+    span: int  # groups in a unit
+    tile: int  # groups in a tile
+    parts: int
+    block: int  # rows in a block
+    threads: int  # the most that are worth waking
+
+    # The tables of γ and β.
+    features: int  # entries in one
+    padded_features: int  # entries in a unit's partial sums of its gradient, which end in a spare vector
+    samples_per_table: int
+
+    # Memory.
+    pitch: int  # entries in each scratch array that has one for every channel of a tile
+    sum_prefetch: int  # how many elements ahead the first pass prefetches
+    write_prefetch: int  # and the second
+    streaming: int  # whether the large result bypasses the caches
+    huge_bytes: int  # how much of the large result to ask huge pages for
+
+    # The mask's strides.
+    mask_sample: int
     mask_row: int
     mask_channel: int
-    spacing: int = 0  # between the neighbours of local response norm
+
+    neighbour_stride: int = 0  # elements from one channel to the next, in local response norm
+    scratch_bytes: int = 0  # for one unit
+    kernel: int = 0  # the number under which `build.load` registered it
+
+
+def fixed(family: Family, plan: Plan) -> Plan:
+    """`plan`, with 1 for each number that the family fixes. Kernels get those as constants, which removes loops."""
+    if family == "rows":
+        return plan._replace(rows=1, width=1, parts=1, block=1)
+    if family == "planes":
+        return plan._replace(width=1, run=1, parts=1)
+    return plan._replace(run=1) if family == "columns" else plan
 
 
 def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _even(total: int, most: int, multiple: int = 1) -> int:
-    """The size of nearly equal pieces of `total`, about `most` at most."""
-    return min(total, _ceil(_ceil(total, _ceil(total, max(most, 1))), multiple) * multiple)
+def _even(whole: int, most: int, multiple: int = 1) -> int:
+    """The size of nearly equal pieces of `whole`, which is a `multiple` and about `most` at most."""
+    pieces = _ceil(whole, max(most, 1))
+    return min(whole, _ceil(_ceil(whole, pieces), multiple) * multiple)
 
 
-def _cut(operation: str, layout: Layout) -> tuple[int, int, int, int, int]:
-    """span, tile, block and the two prefetch distances."""
+class _Cuts(NamedTuple):
+    span: int
+    tile: int
+    block: int
+    sum_prefetch: int
+    write_prefetch: int
+
+
+def _cut_rows(layout: Layout, backward: bool) -> _Cuts:
+    samples, _, groups, _, run = layout.view
+    tile = _even(groups, min(_TILE // run, 128))
+    # Backward, each unit sums ∂ℓ/∂γ apart: over enough rows to make that cheap, and few enough to be accurate.
+    rows_per_table = layout.table_length // run
+    fewest = min(16 * rows_per_table, _ceil(groups, 2)) if backward else 1
+    wanted = max(groups * samples // 32, fewest, 4 * _TILE // run)
+    span = _even(groups, min(wanted, 2048 * rows_per_table), multiple=tile)
+    return _Cuts(span, tile, block=1, sum_prefetch=0, write_prefetch=tile * run)
+
+
+def _cut_runs(layout: Layout) -> _Cuts:
+    _, rows, groups, width, run = layout.view
+    strided = rows > 1 and run < 1024  # Short runs that lie far apart are read several channels wide.
+    channels = max(_TILE // (rows * run), 1024 // run if strided else 0)
+    tile, block = _even(groups, min(channels, 256) // width), max(1, 512 // run)
+    if strided:
+        next_block = block * groups * width * run
+        return _Cuts(tile, tile, block, sum_prefetch=next_block, write_prefetch=next_block)
+    return _Cuts(tile, tile, block, sum_prefetch=512, write_prefetch=tile * width * run)
+
+
+def _cut_columns(layout: Layout) -> _Cuts:
+    _, _, groups, width, _ = layout.view
+    tile = _even(groups, 1024 // width, multiple=LANES)
+    block = max(16, min(64, _TILE // (tile * width)))
+    next_block = block * groups * width
+    return _Cuts(tile, tile, block, sum_prefetch=next_block, write_prefetch=next_block)
+
+
+def plan(layout: Layout, backward: bool, itemsize: int, mask_shape: Shape | None = None) -> Plan:
+    """`itemsize` is that of the large result, and `mask_shape` that of `Layout.mask`."""
     samples, rows, groups, width, run = layout.view
     if layout.family == "rows":
-        tile = _even(groups, min(_TILE // run, 128))
-        # Backward, each unit sums ∂ℓ/∂γ apart: over enough rows to make that cheap, and few enough to be accurate.
-        period = layout.size(layout.features) // run
-        fewest, most = min(16 * period, _ceil(groups, 2)) if operation == "backward" else 1, 2048 * period
-        return (
-            _even(groups, min(max(groups * samples // 32, fewest, 4 * _TILE // run), most), tile),
-            tile,
-            1,
-            0,
-            tile * run,
-        )
-    if layout.family == "runs":
-        strided = rows > 1 and run < 1024  # short runs that lie far apart are read several channels wide
-        tile = _even(groups, min(max(_TILE // (rows * run), strided * 1024 // run), 256) // width)
-        block = max(1, 512 // run)
-        stride = block * groups * width * run
-        return tile, tile, block, *((stride, stride) if strided else (512, tile * width * run))
-    tile = _even(groups, 1024 // width, LANES)
-    block = max(16, min(64, _TILE // (tile * width)))
-    return tile, tile, block, block * groups * width, block * groups * width
+        cuts = _cut_rows(layout, backward)
+    else:
+        cuts = _cut_runs(layout) if layout.family == "runs" else _cut_columns(layout)
+    channels, elements = cuts.tile * width, math.prod(layout.view)
+    result_bytes, units_per_sample = elements * itemsize, _ceil(groups, cuts.span)
 
-
-def plan(operation: str, layout: Layout, itemsize: int, mask_shape: tuple[int, ...] | None) -> Plan:
-    """`itemsize` is that of the large result."""
-    samples, rows, groups, width, run = layout.view
-    size, features = math.prod(layout.view), layout.size(layout.features)
-    span, tile, block, ahead, beyond = _cut(operation, layout)
-    parts = max(1, min(64, rows, rows * run // 128, rows * tile * width * run // _PART))
-    if "parts" in ALWAYS_ONE[layout.family]:
-        parts = 1
-    chunks, pitch = _ceil(groups, span), _ceil(tile * width, LANES) * LANES
-    lane_sums = 2 * LANES * rows if layout.family == "planes" else 0
-    by_strips = itemsize > 2 and groups * width % LANES == tile * width % LANES == 0
-    whole_cache_lines = by_strips if run == 1 else run * itemsize % 64 == 0
-    _, m, c, r = mask_shape = mask_shape or (1, 1, 1, 1)
-    return Plan(
-        kernel=0,
-        units=samples * chunks,
-        parts=parts,
-        scratch=8 * ((6 * parts + 2) * pitch + lane_sums),
-        threads=size // _SHARE,
-        huge=size * itemsize * (size * itemsize >= _MAPPED_BYTES and sys.platform == "linux"),
+    if run == 1:
+        whole_cache_lines = itemsize > 2 and groups * width % LANES == channels % LANES == 0
+    else:
+        whole_cache_lines = run * itemsize % 64 == 0
+    large = result_bytes >= (_STREAMING_BYTES_BACKWARD if backward else _STREAMING_BYTES_FORWARD)
+    mask_samples, mask_rows, mask_channels, mask_run = mask_shape or (1, 1, 1, 1)
+    found = Plan(
         rows=rows,
         groups=groups,
         width=width,
         run=run,
-        chunks=chunks,
-        span=span,
-        tile=tile,
-        block=block,
-        pitch=pitch,
-        features=features,
-        padded=(_ceil(features, LANES) + 1) * LANES,
-        per_table=samples // layout.size(layout.tables),
-        ahead=ahead,
-        beyond=beyond,
-        streaming=int(size * itemsize >= _STREAMING_BYTES[operation] and whole_cache_lines),
-        mask_sample=m * c * r * (mask_shape[0] > 1),
-        mask_row=c * r * (m > 1),
-        mask_channel=r * (c > 1),
+        units=samples * units_per_sample,
+        units_per_sample=units_per_sample,
+        span=cuts.span,
+        tile=cuts.tile,
+        parts=max(1, min(64, rows, rows * run // 128, rows * channels * run // _PART)),
+        block=cuts.block,
+        threads=elements // _SHARE,
+        features=layout.table_length,
+        padded_features=(_ceil(layout.table_length, LANES) + 1) * LANES,
+        samples_per_table=samples // layout.table_count,
+        pitch=_ceil(channels, LANES) * LANES,
+        sum_prefetch=cuts.sum_prefetch,
+        write_prefetch=cuts.write_prefetch,
+        streaming=int(large and whole_cache_lines),
+        huge_bytes=result_bytes if result_bytes >= _MAPPED_BYTES and sys.platform == "linux" else 0,
+        mask_sample=mask_rows * mask_channels * mask_run if mask_samples > 1 else 0,
+        mask_row=mask_channels * mask_run if mask_rows > 1 else 0,
+        mask_channel=mask_run if mask_channels > 1 else 0,
     )
+    return fixed(layout.family, found)

@@ -1,53 +1,145 @@
-"""A unit's scratch memory: for each part, three float64 totals and three tables, an entry a channel."""
+"""A unit's scratch memory. This file alone knows where things lie in it.
+
+It is a row of slots, each with room for one float64 for every channel of a tile. Every part has slots
+for its sums and its `Standardization`. After those come the `Means` of the backward pass, and in the
+planes family the running sums for γ and β.
+"""
 
 import math
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
 from numba import float64
 
-from jaxnorm._kernels.cpu.call import inlined, pointer
+from jaxnorm._kernels.cpu.codegen.call import Call, Floats, advance, inlined, pointer
+from jaxnorm._kernels.cpu.codegen.sweep import Place
+from jaxnorm._kernels.cpu.plan import LANES, Plan
+from jaxnorm._kernels.cpu.variant import Variant
+
+T = TypeVar("T")  # A kernel holds pointers in these records, and the body of a sweep vectors.
+
+
+class MomentSums(NamedTuple, Generic[T]):
+    """The forward pass's sums of 1, of x − pivot, and of its square."""
+
+    members: T
+    shifts: T
+    squares: T
+
+
+class GradientSums(NamedTuple, Generic[T]):
+    """The backward pass's sums. They use the slots of `MomentSums`."""
+
+    g: T
+    g_x_hat: T
+    dz: T  # This is summed only with a mask, where it differs from g.
+
+
+class Pivot(NamedTuple, Generic[T]):
+    """What a part is summed around. It uses the slot of the mean, which is not yet known."""
+
+    pivot: T
+
+
+class Standardization(NamedTuple, Generic[T]):
+    mean: T
+    remainder: T
+    rstd: T
+
+
+class Means(NamedTuple, Generic[T]):
+    g: T
+    g_x_hat: T
+
+
+class ParameterSums(NamedTuple, Generic[T]):
+    """A unit's running sums of ∂ℓ/∂γ and ∂ℓ/∂β, where γ varies within a channel."""
+
+    scale: T
+    bias: T
+
+
+_ENTRY_BYTES = 8
+_SUM_SLOTS = len(MomentSums._fields)
+_PART_SLOTS = _SUM_SLOTS + len(Standardization._fields)
+_MEANS_SLOTS = len(Means._fields)
+
+
+def scratch_bytes(variant: Variant, plan: Plan) -> int:
+    by_lane = len(ParameterSums._fields) * LANES * plan.rows if variant.by_row else 0
+    return _ENTRY_BYTES * ((_PART_SLOTS * plan.parts + _MEANS_SLOTS) * plan.pitch + by_lane)
 
 
 @inlined
-def totals(call: Any, scratch: int, part: int) -> Any:
-    start, size = scratch + 48 * call.pitch * part, 8 * call.pitch
-    return pointer(start, float64), pointer(start + size, float64), pointer(start + 2 * size, float64)
+def _slot(call: Call, scratch: int, part: int, number: int) -> int:
+    return scratch + _ENTRY_BYTES * call.plan.pitch * (_PART_SLOTS * part + number)
 
 
 @inlined
-def tables(call: Any, scratch: int, part: int) -> Any:
-    """The channels' mean, its remainder and 1 / σ."""
-    start, size = scratch + 48 * call.pitch * part + 24 * call.pitch, 8 * call.pitch
-    return pointer(start, call.real), pointer(start + size, call.real), pointer(start + 2 * size, call.real)
+def moment_sums(call: Call, scratch: int, part: int) -> MomentSums[Floats]:
+    first, pitch = pointer(_slot(call, scratch, part, 0), float64), call.plan.pitch
+    return MomentSums(first, advance(first, pitch), advance(first, 2 * pitch))
 
 
 @inlined
-def part_of(call: Any, sample: int, first: int, groups: int, part: int) -> Any:
-    """The place that a sweep takes for one part of a tile."""
-    top, bottom = part * call.rows // call.parts, (part + 1) * call.rows // call.parts
-    return sample, first * call.width, groups * call.width, top, bottom
+def gradient_sums(call: Call, scratch: int, part: int) -> GradientSums[Floats]:
+    first, second, third = moment_sums(call, scratch, part)
+    return GradientSums(first, second, third)
 
 
 @inlined
-def spread(table: Any, groups: int, width: int) -> None:
+def standardization(call: Call, scratch: int, part: int) -> Standardization[Floats]:
+    return Standardization(
+        pointer(_slot(call, scratch, part, _SUM_SLOTS), call.real),
+        pointer(_slot(call, scratch, part, _SUM_SLOTS + 1), call.real),
+        pointer(_slot(call, scratch, part, _SUM_SLOTS + 2), call.real),
+    )
+
+
+@inlined
+def pivots(call: Call, scratch: int, part: int) -> Floats:
+    return standardization(call, scratch, part).mean
+
+
+@inlined
+def means(call: Call, scratch: int) -> Means[Floats]:
+    parts = call.plan.parts
+    return Means(pointer(_slot(call, scratch, parts, 0), call.real), pointer(_slot(call, scratch, parts, 1), call.real))
+
+
+@inlined
+def sums_by_lane(call: Call, scratch: int) -> ParameterSums[Floats]:
+    """One vector for each row, in the planes family."""
+    first = pointer(_slot(call, scratch, call.plan.parts, _MEANS_SLOTS), call.real)
+    return ParameterSums(first, advance(first, LANES * call.plan.rows))
+
+
+@inlined
+def place_of(call: Call, sample: int, first_group: int, groups: int, part: int) -> Place:
+    """One part of a tile."""
+    rows, parts, width = call.plan.rows, call.plan.parts, call.plan.width
+    return Place(sample, first_group * width, groups * width, part * rows // parts, (part + 1) * rows // parts)
+
+
+@inlined
+def spread(entries: Floats, groups: int, width: int) -> None:
     """Repeat each group's entry for all its channels, in place."""
     if width > 1:
         for group in range(groups - 1, -1, -1):
-            value = table[group]
+            value = entries[group]
             for channel in range(group * width, (group + 1) * width):
-                table[channel] = value
+                entries[channel] = value
 
 
 @inlined
-def fill_tables(call: Any, table: Any, first_set: int, groups: int) -> None:
-    """From the statistics' buffers. 1 / σ follows `_formula.reciprocal_std`."""
-    mean, low, rstd = table
-    epsilon = call.epsilon[0]
+def fill(call: Call, into: Standardization[Floats], first_set: int, groups: int) -> None:
+    """From the statistics' buffers. 1 / σ follows `reciprocal_std`."""
+    epsilon = call.at.epsilon[0]
     for group in range(groups):
-        if call.center:
-            mean[group], low[group] = call.mean[first_set + group], call.low[first_set + group]
-        var = call.var[first_set + group]
-        inverse = call.real(1) / math.sqrt(var + epsilon) + (var - var)
-        rstd[group] = 0 if call.has_count and call.count[first_set + group] == 0 else inverse
-    for entries in table:
-        spread(entries, groups, call.width)
+        if call.variant.center:
+            into.mean[group] = call.at.mean[first_set + group]
+            into.remainder[group] = call.at.remainder[first_set + group]
+        var = call.at.var[first_set + group]
+        inverse = call.real(1) / math.sqrt(var + epsilon) + (var - var)  # The last term is NaN for an infinity.
+        into.rstd[group] = 0 if call.has.members and call.at.members[first_set + group] == 0 else inverse
+    for entries in into:
+        spread(entries, groups, call.plan.width)

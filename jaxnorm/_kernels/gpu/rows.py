@@ -1,212 +1,177 @@
-"""Layer and RMS norm: x is (tables, rows, width), and a block takes a few whole rows at a time."""
+"""The kernels of layer and RMS norm. `block.py` gives the shapes of their operands."""
 
-import functools
-import math
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.experimental import pallas as pl
+from jax import Array, ShapeDtypeStruct, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxnorm._elements import Element
-from jaxnorm._formula import Operands, Spec, add, reciprocal_std
-from jaxnorm._kernels.gpu.tile import Tile, launch, store
-from jaxnorm._moments import around, near_mean
+from jaxnorm._kernels.gpu.block import Exchange, Rows, row_means, rows_at
+from jaxnorm._kernels.gpu.cut import Cut, backward_blocks
+from jaxnorm._kernels.gpu.tile import Index, Ref, Tile, Window, store
+from jaxnorm._math.elementwise import Element, deviation_of, standardize
+from jaxnorm._math.operands import BackwardInputs, InputGradients, Inputs, Outputs, Saved, Spec, Statistics
+from jaxnorm._math.statistics import around, reciprocal_std
 
-# The widest rows that stay in registers. Wider ones are read again, from the L2 cache.
-_HELD = {"forward": 8192, "backward": 4096}
-_BACKWARD_BLOCKS = 1056  # eight for each of an H100's multiprocessors; each leaves partial sums of ∂ℓ/∂γ
-
-
-def tile_for(x: Any) -> Tile:
-    width = x.shape[-1]
-    vector = math.gcd(width, 16 // x.dtype.itemsize)
-    lanes = min(32, 1 << (width // vector).bit_length() - 1)
-    warps = 4 if width >= 1024 else 1
-    return Tile(warps, lanes, vector, 4 if width > _HELD["backward"] else 1)
+In = TypeVar("In")
+Out = TypeVar("Out")
 
 
-class _Rows:
-    """The rows that a block is working on, in chunks of one tile."""
-
-    def __init__(self, refs: Operands, spec: Spec, tile: Tile, top: Any, held: bool) -> None:
-        self.refs, self.spec, self.tile, self.held = refs, spec, tile, held
-        _, rows, self.width = refs["x"].shape
-        self.table = lax.axis_index("table")
-        top, self.new_rows = tile.window(top, rows, 0)
-        self.rows = pl.ds(top, tile.shape[0])
-        self.loaded: dict[tuple[str, int], Array] = {}
-
-    def chunk(self, name: str, left: Any) -> Any:
-        return self.refs[name].at[self.table, self.rows, pl.ds(left, self.tile.shape[1])]
-
-    def line(self, name: str) -> Any:
-        return self.refs[name].at[self.table, self.rows]
-
-    def load(self, name: str, left: Any) -> Array:
-        if self.held and (name, left) in self.loaded:
-            return self.loaded[name, left]
-        value = self.tile.load(self.chunk(name, left))
-        if name == "x" and "residual" in self.refs:
-            value += self.tile.load(self.chunk("residual", left))
-            value = value.astype(self.refs["x"].dtype).astype(jnp.float32)
-        if self.held:
-            self.loaded[name, left] = value
-        return value
-
-    def element(self, left: Any, mean: Any, low: Any, rstd: Array) -> Element:
-        columns = pl.ds(left, self.tile.shape[1])
-        scale, bias = (
-            self.tile.load_line(self.refs[name].at[self.table, columns], 1) if name in self.refs else None
-            for name in ("scale", "bias")
-        )
-        return Element.of(self.load("x", left), mean, low, rstd, scale, bias, None, self.spec.activation)
-
-    def sweep(self, visit: Callable[..., Any], terms: int = 0) -> list[Array]:
-        """Call `visit(chunk number, left edge, filter)` on every chunk. Returns the row means of its terms."""
-        size = self.tile.shape[1]
-
-        def step(number: Any, sums: list[Array]) -> list[Array]:
-            left, new = self.tile.window(number * size, self.width, 1)
-            return [total + new(term) for total, term in zip(sums, visit(number, left, new) or (), strict=True)]
-
-        sums, count = [self.tile.zeros()] * terms, pl.cdiv(self.width, size)
-        if self.held:
-            sums = functools.reduce(lambda sums, number: step(number, sums), range(count), sums)
-        else:
-            sums = lax.fori_loop(0, count, step, sums)
-        return [total.sum(1) / self.width for total in sums]
+class _Scratch(NamedTuple):
+    exchange: Exchange
+    scale_sums: Ref = None  # These two hold each thread's running sums of ∂ℓ/∂γ and ∂ℓ/∂β.
+    bias_sums: Ref = None
 
 
-def _each_tile(refs: Operands, tile: Tile, per_block: int, step: Callable[[Any, Any], Any], carry: Any) -> Any:
-    """Call `step(top row, carry)` on the block's tiles.
+def _launch(
+    body: Callable[[In, Out, _Scratch], None],
+    cut: Cut,
+    grid: tuple[int, int],
+    operands: In,
+    results: Out,
+    scratch: _Scratch,
+) -> Out:
+    """Call `body` with references in the place of each array of the three records."""
+    tree = jax.tree.structure((operands, results, scratch))
+    parameters = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=8192)
+    out = plgpu.kernel(
+        lambda *refs: body(*jax.tree.unflatten(tree, refs)),
+        out_type=jax.tree.leaves(results),
+        scratch_types=jax.tree.leaves(scratch),
+        grid=grid,
+        grid_names=("table", "block"),
+        num_threads=cut.warpgroups,
+        thread_name="warpgroup",
+        compiler_params=parameters,
+    )(*jax.tree.leaves(operands))
+    return jax.tree.unflatten(jax.tree.structure(results), out)
 
-    The last block also takes what is left, with the overlapping tile, so no two blocks write one place.
+
+def _each_tile(cut: Cut, rows: int, blocks: int, visit: Callable[[Index, Index], None]) -> None:
+    """Call `visit(top row, how many came before)` on this block's share of the tiles.
+
+    The last block also takes the tile that overlaps the one before it, so no two blocks write one place.
     """
-    rows, height, block = refs["x"].shape[1], tile.shape[0], lax.axis_index("block")
-    first, last = block * per_block, block == rows // height // per_block - 1
-    stop = jnp.where(last, pl.cdiv(rows, height), first + per_block)
-    return lax.fori_loop(first, stop, lambda number, carry: step(number * height, carry), carry)
+    block, (share, extra) = lax.axis_index("block"), divmod(rows // cut.height, blocks)
+    first = block * share + jnp.minimum(block, extra)
+    count = share + (block < extra).astype(jnp.int32)
+    if rows % cut.height:
+        count += (block == blocks - 1).astype(jnp.int32)
+    lax.fori_loop(0, count, lambda i, _: visit((first + i) * cut.height, i), None)
 
 
-def _forward(spec: Spec, tile: Tile, held: bool, refs: Operands, top: Any) -> None:
-    rows = _Rows(refs, spec, tile, top, held)
-    spread = functools.partial(tile.spread, axis=0)
+def _standardizer(
+    spec: Spec, rows: Rows, refs: Inputs | Saved, statistics: Statistics
+) -> Callable[[Window, Array], Element[Array]]:
+    assert refs.epsilon is not None
+    mean, remainder, rstd = jax.tree.map(
+        rows.spread, (statistics.mean, statistics.remainder, reciprocal_std(statistics.var, refs.epsilon[0]))
+    )
 
-    def moments_around(pivot: Any, powers: tuple[int, ...]) -> list[Array]:
-        def terms(_: Any, left: Any, __: Any) -> list[Array]:
-            deviation = rows.load("x", left) - pivot
-            return [deviation if power == 1 else deviation * deviation for power in powers]
+    def element(chunk: Window, x: Array) -> Element[Array]:
+        scale, bias = (None if ref is None else rows.load_parameter(ref, chunk) for ref in (refs.scale, refs.bias))
+        return standardize(deviation_of(x, mean, remainder), rstd, scale, bias, None, spec.activation)
 
-        return rows.sweep(terms, len(powers))
+    return element
 
+
+def _measure(spec: Spec, rows: Rows, x: list[Array], tiles_before: Index) -> Statistics:
+    """x is in registers, so the pivot can simply be the mean, refined once. That takes three turns."""
     if not spec.center:
-        stats = {"var": moments_around(0, (2,))[0]}
-    else:
-        if held:
-            (pivot,) = moments_around(0, (1,))
-            pivot += moments_around(spread(pivot), (1,))[0]
-        else:
-            pivot = tile.line(rows.line("pivot"), 0)
-        stats = dict(zip(("mean", "low", "var"), around(pivot, *moments_around(spread(pivot), (1, 2))), strict=False))
-    for name, value in stats.items():
-        store(rows.line(name), value)
-    mean, low = (spread(stats[name]) if spec.center else None for name in ("mean", "low"))
-    rstd = spread(reciprocal_std(stats["var"], refs["epsilon"][0]))
-
-    def write(_: Any, left: Any, __: Any) -> None:
-        if "total" in refs:
-            store(rows.chunk("total", left), rows.load("x", left))
-        store(rows.chunk("y", left), rows.element(left, mean, low, rstd).output())
-
-    rows.sweep(write)
+        return Statistics(None, None, *row_means(rows, [[tile * tile for tile in x]], tiles_before))
+    turn = 3 * tiles_before
+    (pivot,) = row_means(rows, [x], turn)
+    (correction,) = row_means(rows, [[tile - rows.spread(pivot) for tile in x]], turn + 1)
+    pivot += correction
+    deviations = [tile - rows.spread(pivot) for tile in x]
+    return around(pivot, *row_means(rows, [deviations, [tile * tile for tile in deviations]], turn + 2))
 
 
-def forward(spec: Spec, a: Operands) -> Operands:
-    x, tile = a["x"], tile_for(a["x"])
-    held = x.shape[2] <= _HELD["forward"]
-    if spec.center and not held:
-        a = a | {"pivot": near_mean(add(x, a["residual"]) if "residual" in a else x, (2,))[..., 0]}
-    results = {"y": (x.shape, spec.dtype)} | ({"total": (x.shape, x.dtype)} if "residual" in a else {})
-    results |= dict.fromkeys(("mean", "low", "var") if spec.center else ("var",), (x.shape[:2], jnp.float32))
+def forward(spec: Spec, inputs: Inputs, cut: Cut) -> Outputs:
+    """The statistics are written only for a backward pass."""
+    tables, height, _ = inputs.x.shape
+    blocks = height // cut.height
 
-    def body(refs: Operands) -> None:
-        _each_tile(refs, tile, 1, lambda top, _: _forward(spec, tile, held, refs, top), None)
+    def body(refs: Inputs, out: Outputs, scratch: _Scratch) -> None:
+        def visit(top: Index, tiles_before: Index) -> None:
+            rows = rows_at(cut, height, top, scratch.exchange)
+            x = [rows.load(refs.x, chunk) for chunk in rows.chunks]
+            if refs.residual is not None:
+                sums = (tile + rows.load(refs.residual, chunk) for chunk, tile in zip(rows.chunks, x, strict=True))
+                x = [tile.astype(refs.x.dtype).astype(jnp.float32) for tile in sums]  # The stored sum is normalized.
+            statistics = _measure(spec, rows, x, tiles_before)
+            element = _standardizer(spec, rows, refs, statistics)
+            for chunk, tile in zip(rows.chunks, x, strict=True):
+                rows.store(out.y, chunk, element(chunk, tile).output())
+                if out.summed is not None:
+                    rows.store(out.summed, chunk, tile)
+            for ref, value in zip(out.statistics or (), statistics, strict=False):
+                if ref is not None and value is not None:
+                    rows.store_statistic(ref, value)
 
-    return launch(body, a, results, grid=(x.shape[0], x.shape[1] // tile.shape[0]), grid_names=("table", "block"))
+        _each_tile(cut, height, blocks, visit)
 
-
-def _backward(spec: Spec, tile: Tile, held: bool, per_block: int, refs: Operands) -> None:
-    table, block = lax.axis_index("table"), lax.axis_index("block")
-    names = [name for name in ("d_scale", "d_bias") if name in refs]
-    chunks = pl.cdiv(refs["x"].shape[2], tile.shape[1])
-    # The block's sums for γ and β live in registers, or for wide rows in its own part of the result.
-    zeros = {(name, number): tile.zeros() for name in names for number in range(chunks)}
-
-    def flush(sums: dict[Any, Array]) -> None:
-        for (name, number), value in sums.items():
-            store(refs[name].at[table, block, number], value)
-
-    def step(top: Any, sums: dict[Any, Array]) -> dict[Any, Array]:
-        rows, sums = _Rows(refs, spec, tile, top, held), dict(sums)
-        mean, low = (tile.load_line(rows.line(name), 0) if spec.center else None for name in ("mean", "low"))
-        rstd = tile.spread(reciprocal_std(tile.line(rows.line("var"), 0), refs["epsilon"][0]), 0)
-
-        def gather(number: Any, left: Any, _: Any) -> list[Array]:
-            e = rows.element(left, mean, low, rstd)
-            dz = e.dz(rows.load("d_y", left))
-            for name in names:
-                term = rows.new_rows(dz * e.x_hat if name == "d_scale" else dz)
-                if held:
-                    sums[name, number] += term
-                else:
-                    own = refs[name].at[table, block, number]
-                    store(own, tile.load(own) + term)
-            return [e.dx_hat(dz) * e.x_hat, *[e.dx_hat(dz)] * spec.center]
-
-        mean_g_x_hat, *mean_g = (tile.spread(line, 0) for line in rows.sweep(gather, 1 + spec.center))
-
-        def write(_: Any, left: Any, __: Any) -> None:
-            e = rows.element(left, mean, low, rstd)
-            dx = e.dx(e.dx_hat(e.dz(rows.load("d_y", left))), mean_g[0] if spec.center else None, mean_g_x_hat)
-            store(rows.chunk("d_x", left), dx + rows.load("d_total", left) if "d_total" in refs else dx)
-
-        rows.sweep(write)
-        return sums
-
-    if not held:
-        flush(zeros)
-    flush(_each_tile(refs, tile, per_block, step, zeros if held else {}))
+    by_row: Ref = ShapeDtypeStruct((tables, height), jnp.float32)
+    mean = by_row if spec.center else None
+    y: Ref = ShapeDtypeStruct(inputs.x.shape, spec.dtype)
+    summed: Ref = ShapeDtypeStruct(inputs.x.shape, inputs.x.dtype) if spec.adds_residual else None
+    results = Outputs(y, summed, Statistics(mean, mean, by_row) if spec.for_backward else None)
+    return _launch(body, cut, (tables, blocks), inputs, results, _Scratch(Exchange.types(cut)))
 
 
-def backward(spec: Spec, a: Operands) -> Operands:
-    x, tile = a["x"], tile_for(a["x"])
-    (tables, rows, width), size = x.shape, tile.shape[1]
-    tiles = rows // tile.shape[0]
-    per_block = min(tiles, max(4, pl.cdiv(tables * tiles, _BACKWARD_BLOCKS)))
-    blocks = tiles // per_block
-    partial = (tables, blocks, pl.cdiv(width, size), *tile.shape), jnp.float32
-    gradients = [f"d_{name}" for name in ("scale", "bias") if name in a]
-    body = functools.partial(_backward, spec, tile, width <= _HELD["backward"], per_block)
-    results = {"d_x": (x.shape, x.dtype)} | dict.fromkeys(gradients, partial)
-    out = launch(body, a, results, grid=(tables, blocks), grid_names=("table", "block"))
-    for name in gradients:  # the last chunk overlaps the one before it, and replaces that stretch
-        sums = out[name].sum((1, 3)).reshape(tables, -1)
-        out[name] = jnp.concatenate([sums[:, : width - size], sums[:, -size:]], 1)
-    return out
+def backward(spec: Spec, operands: BackwardInputs, cut: Cut) -> InputGradients:
+    """Each block sums ∂ℓ/∂γ and ∂ℓ/∂β over its rows in shared memory, and XLA adds up the blocks."""
+    saved, tile = operands.saved, Tile(cut.lanes, cut.vector)
+    tables, height, width = saved.x.shape
+    counts = (len(jax.tree.leaves(group)) for group in (saved.statistics, (saved.scale, saved.bias)))
+    blocks = backward_blocks(cut, tables, height, saved.x.dtype.itemsize, *counts)
 
+    def body(refs: BackwardInputs, out: InputGradients, scratch: _Scratch) -> None:
+        def own(sums: Ref, number: int) -> Ref:
+            return sums.at[lax.axis_index("warpgroup"), number]
 
-def at_any_height(run: Callable[[Spec, Operands], Operands], spec: Spec, a: Operands) -> Operands:
-    """Fill up an input of fewer rows than a tile with copies of its last, which get no gradient."""
-    rows = a["x"].shape[1]
-    missing = tile_for(a["x"]).shape[0] - rows
-    if missing <= 0:
-        return run(spec, a)
+        def visit(top: Index, tiles_before: Index) -> None:
+            rows = rows_at(cut, height, top, scratch.exchange)
+            loaded = [(rows.load(refs.saved.x, chunk), rows.load(refs.dy, chunk)) for chunk in rows.chunks]
+            statistics = Statistics._make(
+                None if ref is None else rows.load_statistic(ref) for ref in refs.saved.statistics
+            )
+            element, elements, g = _standardizer(spec, rows, refs.saved, statistics), [], []
+            for number, (chunk, (x, dy)) in enumerate(zip(rows.chunks, loaded, strict=True)):
+                e = element(chunk, x)
+                dz = e.dz(dy)
+                for sums, term in ((scratch.scale_sums, dz * e.x_hat), (scratch.bias_sums, dz)):
+                    if sums is not None:
+                        store(own(sums, number), tile.load(own(sums, number)) + rows.only_new_rows(term))
+                elements.append(e)
+                g.append(e.dx_hat(dz))
+            g_x_hat = [value * e.x_hat for value, e in zip(g, elements, strict=True)]
+            means = [
+                rows.spread(mean) for mean in row_means(rows, [g_x_hat, g] if spec.center else [g_x_hat], tiles_before)
+            ]
+            for chunk, e, value in zip(rows.chunks, elements, g, strict=True):
+                dx = e.dx(value, means[1] if spec.center else None, means[0])
+                rows.store(out.x, chunk, dx if refs.d_summed is None else dx + rows.load(refs.d_summed, chunk))
 
-    def padded(name: str, value: Array) -> Array:
-        widths = [(0, missing * (axis == 1)) for axis in range(value.ndim)]
-        return value if name in ("scale", "bias") else jnp.pad(value, widths, "constant" if name == "d_y" else "edge")
+        pairs: list[tuple[Ref, Ref]] = [(scratch.scale_sums, out.scale), (scratch.bias_sums, out.bias)]
+        pairs = [(sums, partial) for sums, partial in pairs if sums is not None]
+        for sums, _ in pairs:
+            for number in range(cut.chunks):
+                store(own(sums, number), tile.zeros())
+        _each_tile(cut, height, blocks, visit)
+        columns = rows_at(cut, height, 0, scratch.exchange)
+        for sums, partial in pairs:
+            for number, chunk in enumerate(columns.chunks):
+                into = partial.at[lax.axis_index("table"), lax.axis_index("block")]
+                columns.store_column_sums(into, chunk, own(sums, number))
 
-    out = run(spec, {name: padded(name, value) for name, value in a.items()})
-    return {name: value if name in ("d_scale", "d_bias") else value[:, :rows] for name, value in out.items()}
+    parameters = saved.scale, saved.bias
+    partial = jax.tree.map(lambda _: ShapeDtypeStruct((tables, blocks, width), jnp.float32), parameters)
+    running = jax.tree.map(lambda _: plgpu.SMEM((cut.warpgroups, cut.chunks, *tile.shape), jnp.float32), parameters)
+    dx: Ref = ShapeDtypeStruct(saved.x.shape, saved.x.dtype)
+    found = _launch(
+        body, cut, (tables, blocks), operands, InputGradients(dx, *partial), _Scratch(Exchange.types(cut), *running)
+    )
+    return InputGradients(found.x, *jax.tree.map(lambda sums: sums.sum(1), (found.scale, found.bias)))

@@ -1,0 +1,1 @@
+"""Compile for an H100 without one, and compare the programs' memory traffic with Flax's."""

@@ -1,0 +1,139 @@
+"""What is compiled for the H100: single layers, blocks of models, and the widths of the row kernels."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+
+from bench.cases import BF16, Case
+from bench.contenders import Program
+from bench.models import norm_factory, transformer, unet_block
+
+F16 = "float16"
+
+LAYERS = [
+    # Rows
+    Case("layer", (16384, 4096), BF16),
+    Case("layer", (12, 1500, 1536), BF16),
+    Case("layer", (6144, 12288)),
+    Case("layer", (30011, 900), F16),
+    Case("layer", (262144, 48), BF16),
+    Case("layer", (3072, 2560), BF16),
+    Case("layer", (32, 577, 1024), BF16, activation="gelu"),
+    Case("layer", (24, 700, 640), BF16, mask="padding"),
+    Case("layer", (24, 700, 640), BF16, mask="full"),
+    Case("layer", (16, 1024, 2048), BF16, residual=True),
+    Case("layer", (768, 40960), BF16),
+    Case("layer", (48, 192, 28, 28), BF16, first=True),
+    Case("rms", (16384, 4096), BF16),
+    Case("rms", (4, 4096, 24, 128), BF16),
+    Case("rms", (9000, 3584)),
+    Case("rms", (24, 700, 640), BF16, mask="padding"),
+    Case("rms", (16, 1024, 2048), BF16, residual=True),
+    Case("rms", (48, 192, 28, 28), BF16, first=True),
+    # Long sets
+    Case("batch", (192, 38, 38, 96), BF16),
+    Case("batch", (96, 14, 14, 1024), activation="relu"),
+    Case("batch", (96, 128, 40, 40), BF16, first=True),
+    Case("batch", (96, 14, 14, 1024), BF16, inference=True),
+    Case("batch", (48, 1500, 384), BF16, mask="padding"),
+    Case("batch", (48, 1500, 384), BF16, mask="full"),
+    Case("group", (16, 48, 48, 640), BF16),
+    Case("group", (12, 96, 96, 256), BF16, activation="silu"),
+    Case("group", (24, 512, 24, 24), F16, first=True, activation="silu"),
+    Case("group", (48, 1500, 384), BF16, mask="padding"),
+    Case("instance", (12, 160, 160, 128), BF16),
+    Case("instance", (12, 96, 100, 100), first=True),
+    Case("instance", (48, 1500, 384), BF16, mask="padding"),
+    Case("local", (128, 27, 27, 256)),
+    # Short sets
+    Case("batch", (128, 32768), BF16),
+    Case("batch", (512, 8192)),
+    Case("batch", (32, 65536)),
+    Case("group", (512, 4, 4, 256), BF16),
+    Case("group", (256, 8, 8, 1280), BF16, activation="silu"),
+    Case("group", (16384, 1024), BF16),
+    Case("instance", (128, 14, 14, 512), BF16),
+    Case("instance", (256, 7, 7, 512), BF16),
+]
+
+KERNELS = [
+    Case("layer", (131072, 64), BF16),
+    Case("layer", (60001, 100)),
+    Case("rms", (200000, 128), BF16),
+    Case("layer", (16384, 768), BF16),
+    Case("layer", (20011, 1001), F16),
+    Case("layer", (12000, 1280), BF16),
+    Case("layer", (12000, 1280), BF16, activation="gelu"),
+    Case("rms", (16384, 2048), BF16, residual=True),
+    Case("layer", (8192, 3000)),
+    Case("layer", (16384, 4096), BF16),
+    Case("rms", (8192, 5120), BF16),
+    Case("layer", (5000, 8200), BF16),
+    Case("layer", (4096, 12288), BF16, residual=True),
+    Case("rms", (3000, 14336), BF16),
+    Case("layer", (4096, 16384), BF16),
+    Case("layer", (2048, 16384), activation="gelu_exact"),
+]
+
+
+def _bottleneck(x, norm, dtype, width):
+    h = x
+    for features, size, activation in ((width // 4, 1, "relu"), (width // 4, 3, "relu"), (width, 1, None)):
+        h = nn.Conv(features, (size, size), use_bias=False, dtype=dtype)(h)
+        h = norm("BatchNorm", activation, use_running_average=False)(h)
+    return nn.relu(x + h)
+
+
+def _llama(x, norm, dtype, width):
+    def dense(features):
+        return nn.Dense(features, use_bias=False, dtype=dtype)
+
+    h = norm("RMSNorm")(x)
+    q, k, v = (dense(width)(h).reshape(*x.shape[:2], -1, 128) for _ in range(3))
+    x += dense(width)(nn.dot_product_attention(norm("RMSNorm")(q), norm("RMSNorm")(k), v, dtype=dtype).reshape(x.shape))
+    h = norm("RMSNorm")(x)
+    return x + dense(width)(nn.silu(dense(3 * width)(h)) * dense(3 * width)(h))
+
+
+_BODIES = {"transformer": transformer, "Llama": _llama, "ResNet": _bottleneck, "U-Net": unet_block}
+
+
+class Block(NamedTuple):
+    """Part of a model in bfloat16. With `fused`, jaxnorm's layers also apply the activations."""
+
+    model: str
+    shape: tuple[int, ...]
+    fused: bool = False
+
+    def __str__(self):
+        return f"{self.model} block {'×'.join(map(str, self.shape))}" + ", fused" * self.fused
+
+    def program(self, library):
+        body, width, norm = (
+            _BODIES[self.model],
+            self.shape[-1],
+            norm_factory(library, self.fused and library is not nn, BF16),
+        )
+
+        class Model(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                return body(x, norm, BF16, width)
+
+        def forward(trained, fixed):
+            return Model().apply({"params": trained["params"], **fixed}, trained["x"], mutable="batch_stats")
+
+        x = jax.ShapeDtypeStruct(self.shape, BF16)
+        variables = jax.eval_shape(Model().init, jax.random.key(0), x)
+        return Program(forward, {"x": x, "params": variables.pop("params")}, variables)
+
+
+BLOCKS = [
+    Block("transformer", (64, 256, 768)),
+    Block("Llama", (32, 256, 2048)),
+    Block("ResNet", (128, 28, 28, 512)),
+    Block("ResNet", (128, 28, 28, 512), fused=True),
+    Block("U-Net", (16, 64, 64, 320)),
+    Block("U-Net", (16, 64, 64, 320), fused=True),
+]

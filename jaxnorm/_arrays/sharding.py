@@ -1,0 +1,86 @@
+"""Keep operands' types in step on a mesh, and run a pass on each shard."""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+import jax
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+from jaxnorm._arrays.axes import Axes, Shape
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+
+def sharding_like(x: ShapedArray, shape: Shape) -> NamedSharding:
+    """x's explicit sharding, for an array of `shape` that broadcasts against it."""
+    spec = (axis if size == full else None for axis, size, full in zip(x.sharding.spec, shape, x.shape, strict=True))
+    return NamedSharding(x.sharding.mesh, PartitionSpec(*spec))
+
+
+def mesh_axes(x: ShapedArray, axes: Axes) -> tuple[Hashable, ...]:
+    """The explicit mesh axes that split `axes` of x."""
+    names = jax.tree.leaves([x.sharding.spec[i] for i in axes])
+    return tuple(name for name in names if x.sharding.mesh.shape[name] > 1)
+
+
+def shard_like(value: Array, x: Array) -> Array:
+    """`value`, which broadcasts against x, with x's explicit sharding."""
+    own, wanted = jax.typeof(value).sharding, sharding_like(jax.typeof(x), value.shape)
+    if own.spec == wanted.spec:
+        return value
+    return jax.sharding.reshard(value, wanted.update(mesh=own.mesh) if wanted.mesh.empty else wanted)
+
+
+def vary_like(value: Array, *peers: Array) -> Array:
+    """`value`, typed as varying over every manual axis that one of `peers` varies over."""
+    own, *theirs = (jax.typeof(a).manual_axis_type.varying for a in (value, *peers))
+    missing = tuple(sorted(own.union(*theirs) - own, key=str))
+    return lax.pcast(value, missing, to="varying") if missing else value
+
+
+def align(operands: list[Array], x: Array) -> list[Array]:
+    """Shard the operands as x is, and let them vary over the same manual axes.
+
+    JAX transposes these casts into the sums over devices that the parameters' gradients need.
+    """
+    return [vary_like(shard_like(a, x), *operands) for a in operands]
+
+
+def has_automatic_axes(mesh: AbstractMesh) -> bool:
+    """Whether the compiler, not the program, decides how arrays on `mesh` are split."""
+    kinds = zip(mesh.axis_types, mesh.axis_sizes, strict=True)
+    return any(kind == AxisType.Auto and size > 1 for kind, size in kinds)
+
+
+def on_each_shard(run: Callable[[In], Out], mesh: AbstractMesh, operands: In, result_types: Out) -> Out:
+    """Call `run` on each device's shards of `operands`."""
+    return jax.shard_map(
+        run,
+        mesh=mesh,
+        in_specs=(jax.tree.map(lambda a: jax.typeof(a).sharding.spec, operands),),
+        out_specs=jax.tree.map(lambda kind: kind.sharding.spec, result_types),
+        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+        check_vma=False,
+    )(operands)
+
+
+def may_cut_groups(x: ShapedArray, axis: int, groups: int) -> bool:
+    """Whether x's channels may be sharded so that a reshape into groups moves data."""
+    mesh = x.sharding.mesh
+    if groups % math.prod(mesh.shape[name] for name in mesh_axes(x, (axis,))):
+        return True
+    sizes = [mesh.shape[name] for name in mesh.auto_axes]
+    return any(x.shape[axis] % n == 0 and groups % n and n % groups for n in (*sizes, math.prod(sizes)))
+
+
+def whole_on(x: Array, axis: int) -> Array:
+    """x, with `axis` gathered if it is explicitly sharded."""
+    sharding = jax.typeof(x).sharding
+    if sharding.spec[axis] is None:
+        return x
+    spec = PartitionSpec(*(None if i == axis else names for i, names in enumerate(sharding.spec)))
+    return jax.sharding.reshard(x, sharding.update(spec=spec))

@@ -1,0 +1,169 @@
+"""Batch norm, with ghost batches and renormalization."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxnorm._arrays.axes import Axes, Axis, only, others
+from jaxnorm._arrays.checks import REAL, WHOLE, Checks, numeric
+from jaxnorm._arrays.compiled import compiled
+from jaxnorm._arrays.dtypes import widen
+from jaxnorm._arrays.errors import bad_type, bad_value
+from jaxnorm._arrays.inputs import Data
+from jaxnorm._functions.moments import Moments, moments, moments_of, only_usable, statistics_of
+from jaxnorm._functions.normalize import Options, Sets, normalize_sets, output
+from jaxnorm._math.activations import ActivationName
+from jaxnorm._math.collectives import IndexGroups
+from jaxnorm._math.merging import pool
+from jaxnorm._math.operands import Statistics
+from jaxnorm._math.statistics import counted
+
+
+def placed(check: Checks, features: Axes, stats: Moments, name: str) -> Moments:
+    """Statistics that a user passed, at x's rank."""
+    if not isinstance(stats, Moments):
+        raise bad_type(f"{name} is a {type(stats).__name__}. Pass jaxnorm.Moments(mean, var).")
+    mean = check.by_feature(stats.mean, f"{name}.mean", features)
+    var = check.by_feature(stats.var, f"{name}.var", features)
+    if stats.count is None:
+        return Moments(mean, var)
+    count = stats.count if stats.count.ndim == 0 else check.by_feature(stats.count, f"{name}.count", features)
+    return Moments(mean, var, jnp.broadcast_to(count, only(check.shape, features)))
+
+
+def given_statistics(check: Checks, features: Axes, stats: Moments) -> Statistics:
+    return statistics_of(placed(check, features, stats, "stats"))
+
+
+def _ghost_batches(check: Checks, features: Axes, size: int) -> int:
+    """How many ghost batches of `size` samples x has."""
+    if 0 in features or not isinstance(size, WHOLE) or size < 1 or check.shape[0] % size:
+        raise bad_value(
+            f"ghost_batch_size={size} does not divide the batch of {check.shape[0]} on axis 0 of shape {check.shape}. "
+            "Pick a divisor, or drop or pad (with a mask) a short last batch."
+        )
+    return check.shape[0] // size
+
+
+def _average_of_ghosts(batch: Moments) -> Moments:
+    """The variance is the average of the ghost batches' own, since those are what training divides by."""
+    parts = statistics_of(only_usable(batch))
+    within = pool(parts._replace(mean=None), 0).var
+    return moments_of(pool(parts, 0)._replace(var=within), (0,))
+
+
+def _unbiased(batch: Moments) -> Moments:
+    """A single value has no such variance. It counts as an empty set, which leaves running statistics alone."""
+    count = batch.count
+    assert count is not None
+    return dataclasses.replace(
+        batch, var=batch.var * count / jnp.maximum(count - 1, 1), count=jnp.where(count > 1, count, 0)
+    )
+
+
+def _renormalized(
+    scale: Array | None,
+    bias: Array | None,
+    batch: Moments,
+    running: Moments,
+    epsilon: float | Array,
+    r_max: float | Array,
+    d_max: float | Array,
+) -> tuple[Array, Array]:
+    """γ and β that make batch norm give γ · (r · x̂ + d) + β."""
+    if (isinstance(r_max, REAL) and not r_max >= 1) or (isinstance(d_max, REAL) and not d_max >= 0):
+        raise bad_value(f"r_max={r_max} must be 1 or more, and d_max={d_max} 0 or more.")
+    std = jnp.sqrt(running.var + epsilon)
+    r = jnp.clip(jnp.sqrt(batch.var + epsilon) / std, 1 / r_max, r_max)
+    d = jnp.where(batch.usable, jnp.clip((batch.mean - running.mean) / std, -d_max, d_max), 0)
+    r, d = lax.stop_gradient((r, d))
+    gain = 1 if scale is None else widen(scale)
+    return gain * r, gain * d + (0 if bias is None else bias)
+
+
+@compiled
+def batch_norm(
+    x: Data,
+    scale: Data | None = None,
+    bias: Data | None = None,
+    *,
+    stats: Moments | None = None,
+    feature_axis: Axis = -1,
+    epsilon: float | Array = 1e-5,
+    unbiased: bool = False,
+    ghost_batch_size: int | None = None,
+    renorm: bool = False,
+    running: Moments | None = None,
+    r_max: float | Array = 3.0,
+    d_max: float | Array = 5.0,
+    mask: Data | None = None,
+    axis_name: Hashable = None,
+    axis_index_groups: IndexGroups | None = None,
+    activation: ActivationName | None = None,
+    dtype: DTypeLike | None = None,
+) -> tuple[Array, Moments]:
+    """Normalize each channel over the batch: S_i spans all axes but `feature_axis`.
+
+    Returns y and the statistics, which have shape `(channels,)` as `scale` and `bias` do. In training,
+    pass them to `Moments.update`. Ioffe and Szegedy 2015, arXiv:1502.03167.
+
+    Args:
+        stats: The statistics to normalize with, which makes this inference. The options below are
+            for training, and then have no effect.
+        unbiased: Return the unbiased variance, as the paper and PyTorch track it. y still uses the biased one.
+        ghost_batch_size: Normalize each this many samples on their own, and return the average of their
+            statistics. Hoffer et al. 2017, arXiv:1705.08741.
+        renorm: Batch renormalization: correct y towards what the `running` statistics would give.
+            Ioffe 2017, arXiv:1702.03275.
+        running: The running statistics, which `renorm` needs.
+        r_max: The largest factor of that correction.
+        d_max: Its largest shift, in standard deviations.
+
+    >>> y, stats = jn.batch_norm([[1.0], [3.0]])
+    >>> print(stats.mean, jn.batch_norm([[4.0]], stats=stats)[0].round(3))
+    [2.] [[2.]]
+    """
+    check, x = Checks.of(x), numeric(x, "x")
+    features = check.axes(feature_axis, "feature_axis")
+    sets = Sets(others(check.rank, features), features)
+    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype)
+    if stats is not None:
+        return output(
+            normalize_sets(x, sets, scale, bias, options, statistics=given_statistics(check, features, stats))
+        ), stats
+    if not isinstance(renorm, bool | np.bool_) or renorm != (running is not None):
+        raise bad_value(
+            f"renorm={renorm!r}. For batch renormalization, pass renorm=True with the running statistics, "
+            "and set its limits with r_max and d_max."
+        )
+
+    scale, bias = check.parameter(scale, "scale", features), check.parameter(bias, "bias", features)
+    mask, running = check.mask(mask), None if running is None else placed(check, features, running, "running")
+    if ghost_batch_size is not None:
+        # A new first axis counts the ghost batches, and no set spans it.
+        ghosts = _ghost_batches(check, features, ghost_batch_size)
+        x, scale, bias, mask, running = jax.tree.map(
+            lambda a: a.reshape(*((ghosts, ghost_batch_size) if len(a) == check.shape[0] else (1, 1)), *a.shape[1:]),
+            (x, scale, bias, mask, running),
+        )
+        sets = Sets(tuple(i + 1 for i in sets.axes), None)
+    assert isinstance(x, Array)
+    if running is not None:
+        first = moments(
+            lax.stop_gradient(x), axis=sets.axes, mask=mask, axis_name=axis_name, axis_index_groups=axis_index_groups
+        )
+        first = jax.tree.map(lambda a: jnp.expand_dims(a, sets.axes), first)
+        scale, bias = _renormalized(scale, bias, first, running, epsilon, r_max, d_max)
+
+    outputs = normalize_sets(x, sets, scale, bias, options._replace(mask=mask))
+    assert outputs.statistics is not None
+    batch = moments_of(counted(outputs.statistics, x, sets.axes, None), sets.axes)
+    batch = _unbiased(batch) if unbiased else batch
+    return output(outputs).reshape(check.shape), batch if ghost_batch_size is None else _average_of_ghosts(batch)

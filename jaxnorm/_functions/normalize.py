@@ -1,0 +1,202 @@
+"""The one normalization, which every norm calls.
+
+A norm is a choice of sets. For x of shape (N, H, W, C), layer norm says `Sets(axes=(3,), features=(3,))`:
+a set is one pixel's channels, and γ has a value for each channel. Batch norm says
+`Sets(axes=(0, 1, 2), features=(3,))`. `normalize_sets` checks the remaining arguments, brings every array
+to x's rank and to the working dtype, and calls the forward primitive.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxnorm._arrays import sharding
+from jaxnorm._arrays.axes import Axes, Axis, only
+from jaxnorm._arrays.checks import Checks, check_epsilon, numeric
+from jaxnorm._arrays.compiled import compiled
+from jaxnorm._arrays.dtypes import floating, real_dtype, wide_dtype
+from jaxnorm._arrays.errors import bad_value
+from jaxnorm._arrays.inputs import Data
+from jaxnorm._kernels.choose import selected
+from jaxnorm._math.activations import ACTIVATIONS, ActivationName
+from jaxnorm._math.collectives import Devices, IndexGroups
+from jaxnorm._math.merging import pool
+from jaxnorm._math.operands import Inputs, Outputs, Spec, Statistics
+from jaxnorm._primitives.across import in_two_passes
+from jaxnorm._primitives.norm import forward
+
+
+class Sets(NamedTuple):
+    """Which positions share their statistics, and where γ and β lie."""
+
+    axes: Axes
+    features: Axes | None  # γ and β have the shape of these axes. With None they broadcast against x.
+    center: bool = True
+    groups: int | None = None  # A set also spans one of this many stretches of the one feature axis.
+
+
+class Options(NamedTuple):
+    """The arguments that all norms share. `normalize` explains them."""
+
+    epsilon: float | Array
+    mask: Data | None = None
+    axis_name: Hashable = None
+    axis_index_groups: IndexGroups | None = None
+    activation: ActivationName | None = None
+    dtype: DTypeLike | None = None
+
+    @property
+    def devices(self) -> Devices:
+        return Devices(self.axis_name, self.axis_index_groups)
+
+
+def _result_dtype(x: Array, wanted: DTypeLike | None) -> np.dtype:
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype if wanted is None else wanted)
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        raise bad_value(f"dtype={dtype} cannot hold a normalized value. Pass a floating dtype.")
+    return dtype
+
+
+def prepare(
+    x: Data,
+    sets: Sets,
+    scale: Data | None,
+    bias: Data | None,
+    options: Options,
+    residual: Array | None = None,
+    statistics: Statistics | None = None,
+) -> tuple[Spec, Inputs]:
+    """Check the arguments, and turn them into those of the forward pass."""
+    check, x = Checks.of(x), floating(numeric(x, "x"))
+    scale, bias = check.parameter(scale, "scale", sets.features), check.parameter(bias, "bias", sets.features)
+    check_epsilon(options.epsilon)
+    if options.activation is not None and options.activation not in ACTIVATIONS:
+        raise bad_value(f"activation={options.activation!r} is unknown. Pass one of {list(ACTIVATIONS)}, or None.")
+    if residual is not None:
+        both = jnp.result_type(x, floating(residual))
+        x, residual = x.astype(both), residual.astype(both)
+    dtype = _result_dtype(x, options.dtype)
+
+    # Arithmetic runs in x's wide dtype, so x is converted if the result or a complex operand needs more.
+    complex_operands = [a.dtype for a in jax.tree.leaves((scale, bias, statistics)) if jnp.iscomplexobj(a)]
+    needed = wide_dtype(x.dtype, dtype, *complex_operands)
+    if needed != wide_dtype(x.dtype) and residual is None:
+        x = x.astype(needed)
+    wide, real = wide_dtype(x.dtype), real_dtype(x.dtype)
+    scale, bias = jax.tree.map(lambda a: a.astype(wide), (scale, bias))
+    if statistics is not None:
+        mean, remainder = jax.tree.map(lambda a: a.astype(wide), (statistics.mean, statistics.remainder))
+        var, count = jax.tree.map(lambda a: a.astype(real), (statistics.var, statistics.count))
+        statistics = Statistics(mean, remainder, var, count)
+
+    epsilon = jnp.asarray(options.epsilon, real).reshape((1,) * x.ndim)
+    given, adds_residual = statistics is not None, residual is not None
+    spec = Spec(sets.axes, sets.center, options.activation, dtype, given, adds_residual, selected.value)
+    return spec, Inputs(x, epsilon, scale, bias, check.mask(options.mask), residual, statistics)
+
+
+def run(spec: Spec, inputs: Inputs, devices: Devices) -> Outputs:
+    """The forward pass, with statistics over the devices that the sets span."""
+    if devices.axis_name is None or spec.given:
+        return forward(spec, inputs)
+    return in_two_passes(forward, spec, inputs, devices.merge)
+
+
+def _run_grouped(spec: Spec, inputs: Inputs, devices: Devices, axis: int, groups: int) -> Array:
+    """The channel `axis` is reshaped into (groups, their size), and each set also spans the second of these."""
+    x = inputs.x
+
+    def split(value: Array) -> Array:
+        halves = (groups, x.shape[axis] // groups) if value.shape[axis] == x.shape[axis] else (1, 1)
+        return value.reshape(*value.shape[:axis], *halves, *value.shape[axis + 1 :])
+
+    axes = tuple(sorted([i + (i > axis) for i in spec.axes] + [axis + 1]))
+    return output(run(spec._replace(axes=axes), jax.tree.map(split, inputs), devices)).reshape(x.shape)
+
+
+def _run_by_channel(spec: Spec, inputs: Inputs, devices: Devices, axis: int, groups: int) -> Array:
+    """Group norm without a reshape of x, which would gather groups that straddle devices."""
+    x, channels = inputs.x, inputs.x.shape[axis]
+    membership = np.arange(channels) // (channels // groups) == np.arange(groups)[:, None]
+    owns = jnp.stack([sharding.shard_like(jnp.reshape(row, only(x.shape, (axis,))), x) for row in membership])
+
+    def merge(by_channel: Statistics) -> Statistics:
+        by_group = devices.merge(pool(jax.tree.map(lambda field: field[None], by_channel), axis + 1, owns))
+        return jax.tree.map(lambda field: jnp.where(owns, field, 0).sum(0), by_group)
+
+    return output(in_two_passes(forward, spec, inputs, merge))
+
+
+def normalize_sets(
+    x: Data,
+    sets: Sets,
+    scale: Data | None,
+    bias: Data | None,
+    options: Options,
+    residual: Array | None = None,
+    statistics: Statistics | None = None,
+) -> Outputs:
+    """Normalize x, or x + `residual`, with `statistics` or else with its own."""
+    spec, inputs = prepare(x, sets, scale, bias, options, residual, statistics)
+    if sets.groups is None or sets.features is None:
+        return run(spec, inputs, options.devices)
+    (axis,) = sets.features
+    grouped = _run_by_channel if sharding.may_cut_groups(jax.typeof(inputs.x), axis, sets.groups) else _run_grouped
+    return Outputs(grouped(spec, inputs, options.devices, axis, sets.groups), None, None)
+
+
+def output(outputs: Outputs) -> Array:
+    """y, of a pass that has one."""
+    assert outputs.y is not None
+    return outputs.y
+
+
+@compiled
+def normalize(
+    x: Data,
+    scale: Data | None = None,
+    bias: Data | None = None,
+    *,
+    axis: Axis,
+    center: bool = True,
+    epsilon: float | Array = 1e-6,
+    mask: Data | None = None,
+    axis_name: Hashable = None,
+    axis_index_groups: IndexGroups | None = None,
+    activation: ActivationName | None = None,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """Normalize over any set of axes.
+
+        y = γ · (x − μ) / √(σ² + ε) + β
+
+    μ and σ² are taken over the set S_i: all positions that differ from i only on `axis`.
+
+    Args:
+        x: An array of any rank, a nested list or a table.
+        scale: γ, which broadcasts against x. A shape such as (batch, 1, C) gives each sample its own.
+        bias: β, likewise.
+        axis: The reduced axes.
+        center: Whether to subtract μ. Without it, σ² is the mean square.
+        epsilon: ε.
+        mask: Picks the members of S_i. It has x's rank and broadcasts. Other positions are still
+            normalized, and give β if they are not finite. A set with no members gives β.
+        axis_name: A mapped axis of `shard_map`, `pmap` or `vmap`, or several, that S_i also spans.
+        axis_index_groups: Lists of indices on that axis; each list pools its statistics apart.
+        activation: Applied in the same pass. "relu", "leaky_relu", "silu" and "gelu" are those of
+            `jax.nn`, with their defaults. "gelu_exact" is GELU without the approximation, as in PyTorch.
+        dtype: The result's dtype; by default x's, and float32 for integers. Arithmetic runs in at
+            least float32 and is rounded once.
+
+    >>> print(jn.normalize([5000.25, 5000.5, 5000.75, 5001.5], axis=0).round(3))
+    [-1.069 -0.535  0.     1.604]
+    """
+    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype)
+    return output(normalize_sets(x, Sets(Checks.of(x).axes(axis), None, center), scale, bias, options))

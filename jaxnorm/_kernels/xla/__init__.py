@@ -1,0 +1,49 @@
+"""The XLA path: the formulas, arranged for what each platform's compiler makes of them. It declines nothing.
+
+All arrangements give the same values up to rounding, and any of them can run on any platform.
+"""
+
+import functools
+
+from jax import Array
+
+from jaxnorm._kernels.backend import Site, Traced
+from jaxnorm._kernels.xla import cpu, general, gpu, gpu_rows
+from jaxnorm._kernels.xla.general import Strategy
+from jaxnorm._math import local_response
+from jaxnorm._math.local_response import Linearized, Window
+from jaxnorm._math.operands import BackwardInputs, InputGradients, Inputs, Outputs, Spec
+from jaxnorm._math.sums import sum_each
+
+_DESCRIPTION = "the formula"
+
+
+def _is_gpu(site: Site) -> bool:
+    return site.platform in ("cuda", "rocm")
+
+
+def _strategy(spec: Spec, site: Site) -> Strategy:
+    if _is_gpu(site):
+        return gpu.strategy(site.partitioned, spec.activation is not None)
+    if site.platform == "cpu":
+        return cpu.strategy(site.devices)
+    measure = functools.partial(general.measure, partitioned=site.partitioned)
+    return Strategy(measure, by_channel=gpu.stored_sums, by_parameter=sum_each, partitioned=site.partitioned)
+
+
+def forward(spec: Spec, inputs: Inputs, site: Site) -> Traced[Outputs]:
+    arrangement = gpu_rows if _is_gpu(site) and gpu_rows.applies(spec, inputs, site.partitioned) else general
+    return Traced(arrangement.forward(spec, inputs, _strategy(spec, site)), _DESCRIPTION)
+
+
+def backward(spec: Spec, operands: BackwardInputs, site: Site) -> Traced[InputGradients]:
+    arrangement = gpu_rows if _is_gpu(site) and gpu_rows.applies(spec, operands.saved, site.partitioned) else general
+    return Traced(arrangement.backward(spec, operands, _strategy(spec, site)), _DESCRIPTION)
+
+
+def local_response_forward(window: Window, x: Array, site: Site) -> Traced[Array]:
+    return Traced(local_response.forward(window, x), _DESCRIPTION)
+
+
+def local_response_backward(window: Window, at: Linearized, site: Site) -> Traced[Array]:
+    return Traced(local_response.backward(window, at), _DESCRIPTION)

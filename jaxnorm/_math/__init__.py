@@ -1,0 +1,1 @@
+"""The formulas, in plain `jax.numpy`. They define what every kernel must compute."""
