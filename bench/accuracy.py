@@ -15,6 +15,7 @@ SETS = {
     "1e6 + N(0, 1)": 1e6 + NOISE[:4096],
     "1234567.9, 255 times": np.full(255, 1234567.9),
     "1e4, then N(0, 1)": np.r_[1e4, NOISE[:4095]],
+    "1e19 · N(0, 1)": 1e19 * NOISE[:4096],
     "17.8 million of 3 + N(0, 1)": 3 + NOISE,
 }
 PLAIN = {"epsilon": 1e-5, "use_scale": False, "use_bias": False}
@@ -22,11 +23,11 @@ PLAIN = {"epsilon": 1e-5, "use_scale": False, "use_bias": False}
 
 def _norms():
     """Each takes two sets: as rows for layer norm, and as columns for batch norm."""
-    layer = {"jaxnorm": lambda x: jn.layer_norm(x, epsilon=1e-5), "flax": lambda x: nn.LayerNorm(**PLAIN).apply({}, x)}
-    batch = {
-        "jaxnorm": lambda x: jn.batch_norm(x)[0],
-        "flax": lambda x: nn.BatchNorm(False, **PLAIN).apply({}, x, mutable=True)[0],
-    }
+    layer = {"jaxnorm": lambda x: jn.layer_norm(x, epsilon=1e-5)}
+    batch = {"jaxnorm": lambda x: jn.batch_norm(x)[0]}
+    for name, options in {"flax": PLAIN, "flax, use_fast_variance=False": PLAIN | {"use_fast_variance": False}}.items():
+        layer[name] = lambda x, options=options: nn.LayerNorm(**options).apply({}, x)
+        batch[name] = lambda x, options=options: nn.BatchNorm(False, **options).apply({}, x, mutable=True)[0]
     if importlib.util.find_spec("torch"):
         import torch
 

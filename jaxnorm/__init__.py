@@ -7,7 +7,7 @@ from jaxnorm import backward, scalers
 from jaxnorm._functions.batch import batch_norm
 from jaxnorm._functions.decorrelated import Whitening, decorrelated_batch_norm
 from jaxnorm._functions.explain import explain
-from jaxnorm._functions.gradient_check import check_gradients
+from jaxnorm._functions.gradient_check import Disagreement, GradientErrors, check_gradients
 from jaxnorm._functions.local_response import local_response_norm
 from jaxnorm._functions.moments import Moments, moments
 from jaxnorm._functions.normalize import normalize
@@ -15,12 +15,16 @@ from jaxnorm._functions.presets import add_layer_norm, add_rms_norm, group_norm,
 from jaxnorm._functions.unit import unit_norm
 from jaxnorm._functions.weights import weight_norm, weight_standardization
 from jaxnorm._kernels.choose import Choice, use_implementation
+from jaxnorm._layers.report import Report
 
 __version__ = "0.2.0"
 
 __all__ = [
     "Choice",
+    "Disagreement",
+    "GradientErrors",
     "Moments",
+    "Report",
     "Whitening",
     "add_layer_norm",
     "add_rms_norm",

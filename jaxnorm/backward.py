@@ -15,8 +15,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxnorm._arrays.axes import Axis, others
-from jaxnorm._arrays.checks import Checks, numeric
-from jaxnorm._arrays.compiled import compiled
+from jaxnorm._arrays.checks import Checks, in_pieces, numeric
+from jaxnorm._arrays.compiled import NonNegative, compiled
 from jaxnorm._arrays.dtypes import floating, widen
 from jaxnorm._arrays.errors import bad_value
 from jaxnorm._arrays.inputs import Data
@@ -24,12 +24,13 @@ from jaxnorm._functions.batch import given_statistics
 from jaxnorm._functions.local_response import window_of
 from jaxnorm._functions.moments import Moments
 from jaxnorm._functions.normalize import Options, Sets, prepare
+from jaxnorm._functions.passes import run_in_pieces
 from jaxnorm._functions.unit import vector_axes
 from jaxnorm._math import local_response, norm, unit
 from jaxnorm._math.activations import ActivationName
 from jaxnorm._math.collectives import IndexGroups
 from jaxnorm._math.inverse_root import inverse_root_derivative
-from jaxnorm._math.operands import BackwardInputs, Statistics
+from jaxnorm._math.operands import BackwardInputs, Inputs, Outputs, Saved, Spec, Statistics
 
 __all__ = [
     "Gradients",
@@ -67,8 +68,15 @@ def _gradients(
     spec, inputs = prepare(x, sets, scale, bias, options, statistics=statistics)
     if options.axis_name is not None:
         raise bad_value("axis_name is not supported here. Use jax.vjp of the forward function.")
-    saved = norm.save(inputs, norm.forward(spec._replace(dtype=None), inputs))
-    found = norm.backward(spec, BackwardInputs(saved, Checks.of(x).same_shape(dy, "dy")))
+    saved: list[Saved] = []
+
+    def measure(spec: Spec, inputs: Inputs) -> Outputs:
+        outputs = norm.forward(spec._replace(dtype=None), inputs)
+        saved.append(norm.save(inputs, outputs))
+        return outputs
+
+    run_in_pieces(measure, spec, inputs, in_pieces(x))  # Its last call has the x and the statistics that y comes from.
+    found = norm.backward(spec, BackwardInputs(saved[-1], Checks.of(x).same_shape(dy, "dy")))
     assert found.x is not None
     d_scale = None if found.scale is None else found.scale.reshape(numeric(scale, "scale").shape)
     return Gradients(found.x, d_scale, None if found.bias is None else found.bias.reshape(numeric(bias, "bias").shape))
@@ -83,7 +91,7 @@ def normalize(
     *,
     axis: Axis,
     center: bool = True,
-    epsilon: float | Array = 1e-6,
+    epsilon: NonNegative = 1e-6,
     mask: Data | None = None,
     axis_name: Hashable = None,
     axis_index_groups: IndexGroups | None = None,
@@ -116,7 +124,7 @@ def batch_norm_inference(
     *,
     stats: Moments,
     feature_axis: Axis = -1,
-    epsilon: float | Array = 1e-5,
+    epsilon: NonNegative = 1e-5,
     mask: Data | None = None,
     axis_name: Hashable = None,
     axis_index_groups: IndexGroups | None = None,

@@ -51,6 +51,7 @@ def offsets(struct, start=0, path=""):
         ("Metadata", abi.METADATA),
         ("Metadata_Extension", abi.EXTENSION),
         ("Error_Create_Args", abi.ERROR_ARGS),
+        ("Error_Destroy_Args", abi.DESTROY_ARGS),
         ("ThreadPool_Schedule_Args", abi.SCHEDULE_ARGS),
         ("ThreadPool_NumThreads_Args", abi.THREADS_ARGS),
     ],

@@ -31,12 +31,14 @@ def test_docstrings(path):
     assert not result.failed
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda page: page.name
-)
+def examples(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_pages(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)), {"__name__": "example"})
+    exec(examples(page), {"__name__": "example"})
 
 
 def test_links_lead_somewhere():
@@ -98,3 +100,10 @@ def test_notebook(path, request, monkeypatch):
     assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
     monkeypatch.setenv("QUICK", "1")
     NotebookClient(notebook, resources={"metadata": {"path": path.parent}}).execute()
+
+
+@pytest.mark.slow
+def test_pages_on_a_single_device(tmp_path):
+    for page in PAGES:
+        if code := examples(page):
+            run("-c", code + "\nimport jax\nassert jax.local_device_count('cpu') == 1", cwd=tmp_path)

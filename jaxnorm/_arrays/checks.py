@@ -4,7 +4,6 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple, overload
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,6 +11,7 @@ from jax import Array
 from jaxnorm._arrays.axes import Axes, Axis, Shape, broadcasts, only
 from jaxnorm._arrays.errors import bad_type, bad_value
 from jaxnorm._arrays.inputs import Data, check_numeric
+from jaxnorm._arrays.pieces import Pieces, split_on_device
 
 WHOLE, REAL = (int, np.integer), (int, float, np.integer, np.floating)
 
@@ -20,14 +20,14 @@ def numeric(value: Data | None, name: str) -> Array:
     """An argument of a `compiled` function, as the JAX array that it must be."""
     if value is None:
         raise bad_type(f"{name} is None. Pass an array.")
-    array = jnp.asarray(value)
+    array = value.rounded if isinstance(value, Pieces) else jnp.asarray(value)
     check_numeric(array.dtype, name)
     return array
 
 
-def check_epsilon(epsilon: object) -> None:
-    if not isinstance(epsilon, jax.core.Tracer) and not (isinstance(epsilon, REAL) and epsilon >= 0):
-        raise bad_value(f"epsilon is {epsilon!r}, but must be 0 or more. Try 1e-5.")
+def in_pieces(x: Data) -> Pieces:
+    """The input of a `compiled` function, with all its digits."""
+    return x if isinstance(x, Pieces) else split_on_device(numeric(x, "x"))
 
 
 class Checks(NamedTuple):
@@ -114,12 +114,18 @@ class Checks(NamedTuple):
         if mask is None:
             return None
         array = numeric(mask, "mask")
-        missing = self.rank - array.ndim
-        if missing > 0:
+        if jnp.issubdtype(array.dtype, jnp.inexact):
             raise bad_value(
-                f"mask has shape {array.shape} and x has shape {self.shape}; a mask needs x's rank. "
-                f"To mask the leading axes, pass mask[...{', None' * missing}]."
+                f"mask has dtype {array.dtype}, but must be boolean, with True at the positions to use. "
+                "For an additive mask pass mask == 0, and for one of zeros and ones mask != 0."
             )
+        # A mask of lower rank lies on the last axes, as in Flax, unless it may well be meant for the first.
+        missing = self.rank - array.ndim
+        if missing > 0 and array.size != 1 and broadcasts(array.shape + (1,) * missing, self.shape):
+            fix = f"To mask the leading axes, pass mask[...{', None' * missing}]"
+            if broadcasts(array.shape, self.shape):
+                fix += f", and for the last ones mask[{'None, ' * missing}...]"
+            raise bad_value(f"mask has shape {array.shape} and x has shape {self.shape}. {fix}.")
         return self.broadcast(array, "mask").astype(bool)
 
     def groups(self, groups: int, axis: int) -> None:

@@ -1,27 +1,40 @@
-"""Compile each public function as one program."""
+"""Compile each public function as one program. Its annotations say how each argument gets there."""
 
 import dataclasses
 import functools
 import inspect
 import typing
 from collections.abc import Callable, Hashable
-from typing import ParamSpec, TypeVar
+from typing import Annotated, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import numpy as np
+from jax import Array
 
-from jaxnorm._arrays.errors import called_as
-from jaxnorm._arrays.inputs import Data, as_array
+from jaxnorm._arrays.errors import bad_value, called_as
+from jaxnorm._arrays.inputs import Data, as_array, as_input
+from jaxnorm._arrays.pieces import Pieces
+from jaxnorm._arrays.sharding import outside_reduced
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
+
+class _AtLeast(NamedTuple):
+    bound: float
+
+
+# Numbers that may change from call to call, as on a schedule. They are traced, so a new value compiles nothing.
+NonNegative: TypeAlias = Annotated[float | Array, _AtLeast(0)]
+AtLeastOne: TypeAlias = Annotated[float | Array, _AtLeast(1)]
+
 _SIMPLE = frozenset({type(None), bool, int, float, str})
+Reader = Callable[[object, str], object]
 
 
 def hashable(value: object) -> Hashable:
     """An option as a key of `jit`'s cache."""
-    if isinstance(value, np.ndarray | jax.Array):
+    if isinstance(value, np.ndarray | Array):
         value = value.tolist()
     return tuple(map(hashable, value)) if isinstance(value, list | tuple | range | set) else value
 
@@ -31,18 +44,45 @@ def _is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer) or dataclasses.is_dataclass(value) or hasattr(value, "_fields")
 
 
+def read_number(value: object, name: str, least: float = 0) -> float | Array:
+    """A number or a scalar array, which may be held in a variable. A traced one cannot be checked."""
+    if hasattr(value, "__jax_array__") and not isinstance(value, Array):
+        value = value.__jax_array__()
+    if isinstance(value, jax.core.Tracer):
+        return typing.cast(Array, value)
+    number = value.item() if isinstance(value, Array | np.ndarray | np.generic) and value.size == 1 else value
+    if not (isinstance(number, int | float) and number >= least):
+        raise bad_value(f"{name} is {number!r}, but must be {least} or more.")
+    return float(number)
+
+
+def _readers(function: Callable[..., object]) -> dict[str, Reader]:
+    """How to read each parameter that is traced. A required array is the input, whose every digit counts."""
+    hints = typing.get_type_hints(function, include_extras=True)
+    for hint in list(hints.values()):
+        if typing.get_origin(hint) is typing.Unpack:
+            hints |= typing.get_type_hints(typing.get_args(hint)[0], include_extras=True)
+    known: dict[object, Callable[..., object]] = {
+        Data: as_input,
+        Data | None: as_array,
+        NonNegative: read_number,
+        AtLeastOne: functools.partial(read_number, least=1),
+    }
+    return {name: known[hint] for name, hint in hints.items() if hint in known}
+
+
 def compiled(function: Callable[P, R]) -> Callable[P, R]:
-    """Jit `function`. Its parameters of type `Data` arrive as JAX arrays, and its options are static.
+    """Jit `function`. Parameters of type `Data`, `NonNegative` or `AtLeastOne` are traced, and other options static.
 
     An eager call then costs one dispatch, and its checks run once for each shape.
     """
-    caller, parameters = function.__name__, inspect.signature(function).parameters.values()
+    caller, parameters, readers = function.__name__, inspect.signature(function).parameters.values(), _readers(function)
     positional = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
-    data = {name for name, kind in typing.get_type_hints(function).items() if kind in (Data, Data | None)}
+    data = {name for name, reader in readers.items() if reader in (as_input, as_array)}
 
     def run(static: tuple[tuple[str, Hashable], ...], traced: dict[str, object]) -> R:
         with called_as(caller):
-            return function(**traced, **dict(static))  # type: ignore[call-arg, arg-type]
+            return outside_reduced(lambda arrays: function(**arrays, **dict(static)), traced)  # type: ignore[call-arg, arg-type]
 
     run.__name__ = caller  # Profiles and compiled programs show this name.
     jitted = jax.jit(run, static_argnums=0)
@@ -54,11 +94,11 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
         static: list[tuple[str, Hashable]] = []
         traced: dict[str, object] = {}
         for name, value in (*zip(positional, args, strict=False), *kwargs.items()):
-            if name in data and isinstance(value, jax.Array):
+            if name in data and (value is None or isinstance(value, Array | Pieces)):
                 traced[name] = value
-            elif name in data and value is not None:
+            elif name in readers:
                 with called_as(caller):
-                    traced[name] = as_array(typing.cast(Data, value), name)
+                    traced[name] = readers[name](value, name)
             elif type(value) in _SIMPLE:
                 static.append((name, value))
             elif _is_traced(value):

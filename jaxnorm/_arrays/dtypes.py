@@ -23,5 +23,13 @@ def real_dtype(dtype: DTypeLike) -> np.dtype:
     return jnp.finfo(wide_dtype(dtype)).dtype
 
 
+def narrow(x: Array, dtype: DTypeLike) -> Array:
+    """x in `dtype`. An 8-bit float saturates: its range is small, and beyond it most kinds have only NaN."""
+    if jnp.dtype(dtype).itemsize == 1:
+        largest = float(jnp.finfo(dtype).max)
+        x = jnp.clip(x, -largest, largest)
+    return x.astype(dtype)
+
+
 def widen(x: Array) -> Array:
     return x.astype(wide_dtype(x.dtype))

@@ -1,20 +1,21 @@
 """Errors that name what the user called, however deep they are raised."""
 
-import contextlib
 import contextvars
-from collections.abc import Iterator
 
 _caller = contextvars.ContextVar("caller", default="")
 
 
-@contextlib.contextmanager
-def called_as(name: str) -> Iterator[None]:
+class called_as:
     """Errors in the block start with `name`. The outermost name wins, so a layer's hides its function's."""
-    token = _caller.set(_caller.get() or name)
-    try:
-        yield
-    finally:
-        _caller.reset(token)
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __enter__(self) -> None:
+        self.token = _caller.set(_caller.get() or self.name)
+
+    def __exit__(self, *_: object) -> None:
+        _caller.reset(self.token)
 
 
 def _named(message: str) -> str:

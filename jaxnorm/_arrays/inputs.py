@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxnorm._arrays.errors import bad_type
+from jaxnorm._arrays.pieces import Pieces, needs_pieces, split_on_host
 
 
 class SupportsNumPy(Protocol):
@@ -48,16 +49,27 @@ def host_array(value: Data, name: str) -> np.ndarray:
     return np.where(value.mask, np.nan, array) if isinstance(value, np.ma.MaskedArray) else array
 
 
-def as_array(value: Data, name: str) -> Array | np.ndarray:
-    """`value` in a form that `jit` takes without changing its meaning."""
+def _read(value: Data, name: str) -> Array | np.ndarray:
     if isinstance(value, Array):
         return value
     if hasattr(value, "__jax_array__"):
         return value.__jax_array__()
     try:
-        array = host_array(value, name)
+        return host_array(value, name)
     except jax.errors.TracerArrayConversionError:  # A list can hold traced values.
         return jnp.asarray(value)
-    if array.dtype.kind in "iu" and array.itemsize == 8 and not jax.config.jax_enable_x64:
-        return array.astype(np.float32)  # JAX would wrap them to 32 bits.
+
+
+def as_array(value: Data, name: str) -> Array | np.ndarray:
+    """`value` in a form that `jit` takes without changing its meaning."""
+    array = _read(value, name)
+    if isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.itemsize == 8:
+        fits = jax.config.jax_enable_x64 or np.array_equal(array, array.astype(np.int32))
+        return array if fits else array.astype(np.float32)  # JAX would wrap them to 32 bits.
     return array
+
+
+def as_input(value: Data, name: str) -> Array | np.ndarray | Pieces:
+    """As `as_array`, but in pieces where JAX would round digits away."""
+    array = _read(value, name)
+    return split_on_host(array) if isinstance(array, np.ndarray) and needs_pieces(array.dtype) else array

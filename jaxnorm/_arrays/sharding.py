@@ -17,13 +17,14 @@ Out = TypeVar("Out")
 
 def sharding_like(x: ShapedArray, shape: Shape) -> NamedSharding:
     """x's explicit sharding, for an array of `shape` that broadcasts against it."""
-    spec = (axis if size == full else None for axis, size, full in zip(x.sharding.spec, shape, x.shape, strict=True))
-    return NamedSharding(x.sharding.mesh, PartitionSpec(*spec))
+    spec = x.sharding.spec
+    kept = (axis if size == full else None for axis, size, full in zip(spec.partitions, shape, x.shape, strict=True))
+    return NamedSharding(x.sharding.mesh, PartitionSpec(*kept))
 
 
 def mesh_axes(x: ShapedArray, axes: Axes) -> tuple[Hashable, ...]:
     """The explicit mesh axes that split `axes` of x."""
-    names = jax.tree.leaves([x.sharding.spec[i] for i in axes])
+    names = jax.tree.leaves([x.sharding.spec.partitions[i] for i in axes])
     return tuple(name for name in names if x.sharding.mesh.shape[name] > 1)
 
 
@@ -33,6 +34,29 @@ def shard_like(value: Array, x: Array) -> Array:
     if own.spec == wanted.spec:
         return value
     return jax.sharding.reshard(value, wanted.update(mesh=own.mesh) if wanted.mesh.empty else wanted)
+
+
+def outside_reduced(function: Callable[[In], Out], operands: In) -> Out:
+    """Call `function` with operands that are sharded as `P(reduced=...)` cast to plain replicated ones.
+
+    Such a value is the same on each device, and only its gradient is typed differently. The first result,
+    which is the normalized input, gets that type back.
+    """
+
+    def reduced_over(a: object) -> frozenset[Hashable]:
+        return jax.typeof(a).sharding.spec.reduced if isinstance(a, Array) else frozenset()
+
+    def cast(a: Array, reduced: frozenset[Hashable]) -> Array:
+        sharding = jax.typeof(a).sharding
+        return jax.sharding.reshard(a, sharding.update(spec=sharding.spec.update(reduced=reduced)))
+
+    names = frozenset[Hashable]().union(*map(reduced_over, jax.tree.leaves(operands)))
+    if not names:
+        return function(operands)
+    (y, *rest), tree = jax.tree.flatten(
+        function(jax.tree.map(lambda a: cast(a, frozenset()) if reduced_over(a) else a, operands))
+    )
+    return jax.tree.unflatten(tree, [cast(y, names), *rest])
 
 
 def vary_like(value: Array, *peers: Array) -> Array:
@@ -80,7 +104,7 @@ def may_cut_groups(x: ShapedArray, axis: int, groups: int) -> bool:
 def whole_on(x: Array, axis: int) -> Array:
     """x, with `axis` gathered if it is explicitly sharded."""
     sharding = jax.typeof(x).sharding
-    if sharding.spec[axis] is None:
+    if sharding.spec.partitions[axis] is None:
         return x
-    spec = PartitionSpec(*(None if i == axis else names for i, names in enumerate(sharding.spec)))
-    return jax.sharding.reshard(x, sharding.update(spec=spec))
+    partitions = [None if i == axis else names for i, names in enumerate(sharding.spec.partitions)]
+    return jax.sharding.reshard(x, sharding.update(spec=sharding.spec.update(partitions=partitions)))

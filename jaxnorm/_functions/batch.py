@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Hashable
 
 import jax
@@ -11,12 +10,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxnorm._arrays.axes import Axes, Axis, only, others
-from jaxnorm._arrays.checks import REAL, WHOLE, Checks, numeric
-from jaxnorm._arrays.compiled import compiled
+from jaxnorm._arrays.axes import Axes, Axis, others
+from jaxnorm._arrays.checks import WHOLE, Checks, in_pieces
+from jaxnorm._arrays.compiled import AtLeastOne, NonNegative, compiled
 from jaxnorm._arrays.dtypes import widen
 from jaxnorm._arrays.errors import bad_type, bad_value
 from jaxnorm._arrays.inputs import Data
+from jaxnorm._arrays.pieces import Pieces
 from jaxnorm._functions.moments import Moments, moments, moments_of, only_usable, statistics_of
 from jaxnorm._functions.normalize import Options, Sets, normalize_sets, output
 from jaxnorm._math.activations import ActivationName
@@ -26,20 +26,20 @@ from jaxnorm._math.operands import Statistics
 from jaxnorm._math.statistics import counted
 
 
-def placed(check: Checks, features: Axes, stats: Moments, name: str) -> Moments:
+def given_statistics(check: Checks, features: Axes, stats: Moments, name: str = "stats") -> Statistics:
     """Statistics that a user passed, at x's rank."""
     if not isinstance(stats, Moments):
         raise bad_type(f"{name} is a {type(stats).__name__}. Pass jaxnorm.Moments(mean, var).")
-    mean = check.by_feature(stats.mean, f"{name}.mean", features)
-    var = check.by_feature(stats.var, f"{name}.var", features)
-    if stats.count is None:
-        return Moments(mean, var)
-    count = stats.count if stats.count.ndim == 0 else check.by_feature(stats.count, f"{name}.count", features)
-    return Moments(mean, var, jnp.broadcast_to(count, only(check.shape, features)))
-
-
-def given_statistics(check: Checks, features: Axes, stats: Moments) -> Statistics:
-    return statistics_of(placed(check, features, stats, "stats"))
+    _, remainder, _, count = statistics_of(stats)
+    mean, var = (
+        check.by_feature(stats.mean, f"{name}.mean", features),
+        check.by_feature(stats.var, f"{name}.var", features),
+    )
+    if count is not None:
+        count = jnp.broadcast_to(
+            count if count.ndim == 0 else check.by_feature(count, f"{name}.count", features), mean.shape
+        )
+    return Statistics(mean, None if remainder is None else remainder.reshape(mean.shape), var, count)
 
 
 def _ghost_batches(check: Checks, features: Axes, size: int) -> int:
@@ -59,27 +59,24 @@ def _average_of_ghosts(batch: Moments) -> Moments:
     return moments_of(pool(parts, 0)._replace(var=within), (0,))
 
 
-def _unbiased(batch: Moments) -> Moments:
+def unbiased_statistics(batch: Statistics) -> Statistics:
     """A single value has no such variance. It counts as an empty set, which leaves running statistics alone."""
     count = batch.count
     assert count is not None
-    return dataclasses.replace(
-        batch, var=batch.var * count / jnp.maximum(count - 1, 1), count=jnp.where(count > 1, count, 0)
-    )
+    return batch._replace(var=batch.var * count / jnp.maximum(count - 1, 1), count=jnp.where(count > 1, count, 0))
 
 
 def _renormalized(
     scale: Array | None,
     bias: Array | None,
     batch: Moments,
-    running: Moments,
-    epsilon: float | Array,
-    r_max: float | Array,
-    d_max: float | Array,
+    running: Statistics,
+    epsilon: NonNegative,
+    r_max: AtLeastOne,
+    d_max: NonNegative,
 ) -> tuple[Array, Array]:
     """γ and β that make batch norm give γ · (r · x̂ + d) + β."""
-    if (isinstance(r_max, REAL) and not r_max >= 1) or (isinstance(d_max, REAL) and not d_max >= 0):
-        raise bad_value(f"r_max={r_max} must be 1 or more, and d_max={d_max} 0 or more.")
+    assert running.mean is not None
     std = jnp.sqrt(running.var + epsilon)
     r = jnp.clip(jnp.sqrt(batch.var + epsilon) / std, 1 / r_max, r_max)
     d = jnp.where(batch.usable, jnp.clip((batch.mean - running.mean) / std, -d_max, d_max), 0)
@@ -96,13 +93,13 @@ def batch_norm(
     *,
     stats: Moments | None = None,
     feature_axis: Axis = -1,
-    epsilon: float | Array = 1e-5,
+    epsilon: NonNegative = 1e-5,
     unbiased: bool = False,
     ghost_batch_size: int | None = None,
     renorm: bool = False,
     running: Moments | None = None,
-    r_max: float | Array = 3.0,
-    d_max: float | Array = 5.0,
+    r_max: AtLeastOne = 3.0,
+    d_max: NonNegative = 5.0,
     mask: Data | None = None,
     axis_name: Hashable = None,
     axis_index_groups: IndexGroups | None = None,
@@ -130,7 +127,7 @@ def batch_norm(
     >>> print(stats.mean, jn.batch_norm([[4.0]], stats=stats)[0].round(3))
     [2.] [[2.]]
     """
-    check, x = Checks.of(x), numeric(x, "x")
+    check, x = Checks.of(x), in_pieces(x)
     features = check.axes(feature_axis, "feature_axis")
     sets = Sets(others(check.rank, features), features)
     options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype)
@@ -145,25 +142,25 @@ def batch_norm(
         )
 
     scale, bias = check.parameter(scale, "scale", features), check.parameter(bias, "bias", features)
-    mask, running = check.mask(mask), None if running is None else placed(check, features, running, "running")
+    mask, target = check.mask(mask), None if running is None else given_statistics(check, features, running, "running")
     if ghost_batch_size is not None:
         # A new first axis counts the ghost batches, and no set spans it.
         ghosts = _ghost_batches(check, features, ghost_batch_size)
-        x, scale, bias, mask, running = jax.tree.map(
+        x, scale, bias, mask, target = jax.tree.map(
             lambda a: a.reshape(*((ghosts, ghost_batch_size) if len(a) == check.shape[0] else (1, 1)), *a.shape[1:]),
-            (x, scale, bias, mask, running),
+            (x, scale, bias, mask, target),
         )
         sets = Sets(tuple(i + 1 for i in sets.axes), None)
-    assert isinstance(x, Array)
-    if running is not None:
+    assert isinstance(x, Pieces)
+    if target is not None:
         first = moments(
             lax.stop_gradient(x), axis=sets.axes, mask=mask, axis_name=axis_name, axis_index_groups=axis_index_groups
         )
         first = jax.tree.map(lambda a: jnp.expand_dims(a, sets.axes), first)
-        scale, bias = _renormalized(scale, bias, first, running, epsilon, r_max, d_max)
+        scale, bias = _renormalized(scale, bias, first, target, epsilon, r_max, d_max)
 
     outputs = normalize_sets(x, sets, scale, bias, options._replace(mask=mask))
     assert outputs.statistics is not None
-    batch = moments_of(counted(outputs.statistics, x, sets.axes, None), sets.axes)
-    batch = _unbiased(batch) if unbiased else batch
+    found = counted(outputs.statistics, x.rounded, sets.axes, None)
+    batch = moments_of(unbiased_statistics(found) if unbiased else found, sets.axes)
     return output(outputs).reshape(check.shape), batch if ghost_batch_size is None else _average_of_ghosts(batch)

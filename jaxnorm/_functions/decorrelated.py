@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxnorm._arrays.checks import Checks
-from jaxnorm._arrays.compiled import compiled
-from jaxnorm._arrays.dtypes import widen
+from jaxnorm._arrays.checks import Checks, in_pieces
+from jaxnorm._arrays.compiled import NonNegative, compiled
+from jaxnorm._arrays.dtypes import narrow, widen
 from jaxnorm._arrays.errors import bad_value
 from jaxnorm._arrays.inputs import Data
+from jaxnorm._arrays.pieces import Pieces, centre
 from jaxnorm._functions.normalize import Options, Sets, prepare
 from jaxnorm._math.activations import ActivationName, activate
 from jaxnorm._math.collectives import Devices, IndexGroups
 from jaxnorm._math.covariance import covariance
 from jaxnorm._math.elementwise import affine, deviation_of, is_live
 from jaxnorm._math.inverse_root import newton_inverse_root
+from jaxnorm._math.operands import Statistics
 from jaxnorm._math.statistics import counted, measure, running_average
 from jaxnorm._math.sums import inside
-from jaxnorm._primitives.inverse_root import inverse_root
+from jaxnorm._primitives.inverse_root import whitening_matrix
 
 Method = Literal["zca", "newton"]
 
@@ -37,10 +39,15 @@ class Whitening(NamedTuple):
 
     def update(self, batch: Whitening, momentum: float | Array) -> Whitening:
         """The running average. A group that is empty or not finite in `batch` keeps its old values."""
-        usable = jnp.isfinite(batch.matrix).all((1, 2)) & jnp.isfinite(batch.mean).reshape(len(batch.matrix), -1).all(1)
-        usable &= True if batch.count is None else batch.count > 0
-        mean = running_average(self.mean, batch.mean, momentum, jnp.repeat(usable, batch.matrix.shape[1]))
-        return Whitening(mean, running_average(self.matrix, batch.matrix, momentum, usable[:, None, None]))
+        return whitening_moved_towards(self, batch, 1 - momentum)
+
+
+def whitening_moved_towards(running: Whitening, batch: Whitening, rate: float | Array) -> Whitening:
+    """`Whitening.update`, from 1 − momentum."""
+    usable = jnp.isfinite(batch.matrix).all((1, 2)) & jnp.isfinite(batch.mean).reshape(len(batch.matrix), -1).all(1)
+    usable &= True if batch.count is None else batch.count > 0
+    mean = running_average(running.mean, batch.mean, rate, jnp.repeat(usable, batch.matrix.shape[1]))
+    return Whitening(mean, running_average(running.matrix, batch.matrix, rate, usable[:, None, None]))
 
 
 def identities(channels: int, groups: int) -> Array:
@@ -60,14 +67,21 @@ class _Batch(NamedTuple):
     size: Array
 
 
-def _measure(x: Array, mask: Array | None, groups: int, devices: Devices) -> _Batch:
-    """x has its channels last."""
-    axes = tuple(range(x.ndim - 1))
-    mean, remainder, _, count = devices.merge(counted(measure(x, axes, mask), x, axes, mask))
+def _measure(pieces: Pieces, mask: Array | None, groups: int, devices: Devices) -> _Batch:
+    """The channels are last."""
+    axes = tuple(range(pieces.rounded.ndim - 1))
+
+    def statistics(x: Array) -> Statistics:
+        return devices.merge(counted(measure(x, axes, mask), x, axes, mask))
+
+    x, first, second = (
+        centre(pieces, lambda x: cast(Array, statistics(x).mean)) if pieces.lower else (pieces.rounded, 0, 0)
+    )
+    mean, remainder, _, count = statistics(x)
     assert mean is not None and count is not None
     deviation, size = deviation_of(x, mean, remainder), count.max()
     matrices = covariance(_by_group(inside(deviation, mask), groups), axes, size, devices, groups=(x.ndim - 1,))
-    return _Batch(deviation, mean.ravel(), matrices, size)
+    return _Batch(deviation, (mean + second + first).ravel(), matrices, size)
 
 
 @compiled
@@ -81,7 +95,7 @@ def decorrelated_batch_norm(
     method: Method = "zca",
     iterations: int = 5,
     feature_axis: int = -1,
-    epsilon: float | Array = 1e-5,
+    epsilon: NonNegative = 1e-5,
     mask: Data | None = None,
     axis_name: Hashable = None,
     axis_index_groups: IndexGroups | None = None,
@@ -107,21 +121,19 @@ def decorrelated_batch_norm(
         raise bad_value(f"method={method!r} and iterations={iterations}. Pass 'zca' or 'newton', and 1 or more.")
     options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype)
     spec, inputs = prepare(x, Sets((), (axis,)), scale, bias, options)
-    inputs = jax.tree.map(lambda a: jnp.moveaxis(a, axis, -1), inputs)
+    inputs, pieces = jax.tree.map(lambda a: jnp.moveaxis(a, axis, -1), (inputs, in_pieces(x)))
     x = widen(inputs.x)
     if inputs.mask is not None and inputs.mask.shape[-1] != 1:
         raise bad_value(f"the mask varies along the channels. Pass mask.all({feature_axis}, keepdims=True).")
 
     if stats is None:
-        batch = _measure(x, inputs.mask, num_groups, options.devices)
+        batch = _measure(Pieces(x, pieces.lower), inputs.mask, num_groups, options.devices)
         damped = batch.covariance + inputs.epsilon.reshape(()) * jnp.eye(size, dtype=x.dtype)[None]
-        if method == "zca":
-            matrix = inverse_root(damped, jnp.zeros(damped.shape[:2], x.dtype))
-        else:
-            matrix = newton_inverse_root(damped, iterations)
+        matrix = whitening_matrix(damped) if method == "zca" else newton_inverse_root(damped, iterations)
         deviation, stats = batch.deviation, Whitening(batch.mean, jnp.where(batch.size > 0, matrix, 0), batch.size)
     elif (stats.mean.shape, stats.matrix.shape) == ((channels,), (num_groups, size, size)):
         deviation = x - lax.expand_dims(stats.mean.astype(x.dtype), range(x.ndim - 1))
+        deviation = sum(pieces.lower, deviation)
     else:
         raise bad_value(
             f"stats has shapes {stats.mean.shape} and {stats.matrix.shape}. For x of shape {check.shape} in "
@@ -132,4 +144,4 @@ def decorrelated_batch_norm(
     matrix = stats.matrix.astype(x.dtype)
     white = jnp.einsum("...gi,gij->...gj", _by_group(deviation, num_groups), matrix, precision="highest")
     y = activate(affine(white.reshape(x.shape), inputs.scale, inputs.bias), activation)
-    return jnp.moveaxis(y, -1, axis).astype(spec.dtype), stats
+    return narrow(jnp.moveaxis(y, -1, axis), spec.dtype or x.dtype), stats

@@ -17,6 +17,8 @@ def fold(
 ) -> tuple[Array, Array]:
     """The kernel and bias of a Conv or Dense layer with the inference batch norm after it folded in.
 
+    Both are at least float32: the mean cancels after they are rounded, which half precision does not bear.
+
     Args:
         kernel: With the output features last.
         bias: The layer's own, or None. The folded layer needs `use_bias=True`.
@@ -37,4 +39,5 @@ def fold(
     mean, var = by_output(stats["mean"], "mean", 0), by_output(stats["var"], "var", 1)
     gain = by_output(params.get("scale"), "scale", 1) * reciprocal_std(var, epsilon)
     shift = (by_output(bias, "the layer's bias", 0) - mean) * gain + by_output(params.get("bias"), "bias", 0)
-    return (weights * jnp.broadcast_to(gain, weights.shape)).astype(weights.dtype), shift.astype(weights.dtype)
+    kernel = widen(weights) * jnp.broadcast_to(gain, weights.shape)
+    return kernel, shift.astype(kernel.dtype)

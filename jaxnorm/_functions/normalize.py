@@ -8,6 +8,7 @@ to x's rank and to the working dtype, and calls the forward primitive.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -17,20 +18,17 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxnorm._arrays import sharding
-from jaxnorm._arrays.axes import Axes, Axis, only
-from jaxnorm._arrays.checks import Checks, check_epsilon, numeric
-from jaxnorm._arrays.compiled import compiled
+from jaxnorm._arrays.axes import Axes, Axis
+from jaxnorm._arrays.checks import Checks, in_pieces, numeric
+from jaxnorm._arrays.compiled import NonNegative, compiled
 from jaxnorm._arrays.dtypes import floating, real_dtype, wide_dtype
 from jaxnorm._arrays.errors import bad_value
 from jaxnorm._arrays.inputs import Data
+from jaxnorm._functions.passes import run, run_in_groups, run_in_pieces
 from jaxnorm._kernels.choose import selected
 from jaxnorm._math.activations import ACTIVATIONS, ActivationName
 from jaxnorm._math.collectives import Devices, IndexGroups
-from jaxnorm._math.merging import pool
 from jaxnorm._math.operands import Inputs, Outputs, Spec, Statistics
-from jaxnorm._primitives.across import in_two_passes
-from jaxnorm._primitives.norm import forward
 
 
 class Sets(NamedTuple):
@@ -45,7 +43,7 @@ class Sets(NamedTuple):
 class Options(NamedTuple):
     """The arguments that all norms share. `normalize` explains them."""
 
-    epsilon: float | Array
+    epsilon: NonNegative
     mask: Data | None = None
     axis_name: Hashable = None
     axis_index_groups: IndexGroups | None = None
@@ -76,7 +74,6 @@ def prepare(
     """Check the arguments, and turn them into those of the forward pass."""
     check, x = Checks.of(x), floating(numeric(x, "x"))
     scale, bias = check.parameter(scale, "scale", sets.features), check.parameter(bias, "bias", sets.features)
-    check_epsilon(options.epsilon)
     if options.activation is not None and options.activation not in ACTIVATIONS:
         raise bad_value(f"activation={options.activation!r} is unknown. Pass one of {list(ACTIVATIONS)}, or None.")
     if residual is not None:
@@ -102,38 +99,6 @@ def prepare(
     return spec, Inputs(x, epsilon, scale, bias, check.mask(options.mask), residual, statistics)
 
 
-def run(spec: Spec, inputs: Inputs, devices: Devices) -> Outputs:
-    """The forward pass, with statistics over the devices that the sets span."""
-    if devices.axis_name is None or spec.given:
-        return forward(spec, inputs)
-    return in_two_passes(forward, spec, inputs, devices.merge)
-
-
-def _run_grouped(spec: Spec, inputs: Inputs, devices: Devices, axis: int, groups: int) -> Array:
-    """The channel `axis` is reshaped into (groups, their size), and each set also spans the second of these."""
-    x = inputs.x
-
-    def split(value: Array) -> Array:
-        halves = (groups, x.shape[axis] // groups) if value.shape[axis] == x.shape[axis] else (1, 1)
-        return value.reshape(*value.shape[:axis], *halves, *value.shape[axis + 1 :])
-
-    axes = tuple(sorted([i + (i > axis) for i in spec.axes] + [axis + 1]))
-    return output(run(spec._replace(axes=axes), jax.tree.map(split, inputs), devices)).reshape(x.shape)
-
-
-def _run_by_channel(spec: Spec, inputs: Inputs, devices: Devices, axis: int, groups: int) -> Array:
-    """Group norm without a reshape of x, which would gather groups that straddle devices."""
-    x, channels = inputs.x, inputs.x.shape[axis]
-    membership = np.arange(channels) // (channels // groups) == np.arange(groups)[:, None]
-    owns = jnp.stack([sharding.shard_like(jnp.reshape(row, only(x.shape, (axis,))), x) for row in membership])
-
-    def merge(by_channel: Statistics) -> Statistics:
-        by_group = devices.merge(pool(jax.tree.map(lambda field: field[None], by_channel), axis + 1, owns))
-        return jax.tree.map(lambda field: jnp.where(owns, field, 0).sum(0), by_group)
-
-    return output(in_two_passes(forward, spec, inputs, merge))
-
-
 def normalize_sets(
     x: Data,
     sets: Sets,
@@ -145,11 +110,11 @@ def normalize_sets(
 ) -> Outputs:
     """Normalize x, or x + `residual`, with `statistics` or else with its own."""
     spec, inputs = prepare(x, sets, scale, bias, options, residual, statistics)
-    if sets.groups is None or sets.features is None:
-        return run(spec, inputs, options.devices)
-    (axis,) = sets.features
-    grouped = _run_by_channel if sharding.may_cut_groups(jax.typeof(inputs.x), axis, sets.groups) else _run_grouped
-    return Outputs(grouped(spec, inputs, options.devices, axis, sets.groups), None, None)
+    passes = functools.partial(run, devices=options.devices)
+    if sets.groups is not None and sets.features is not None:
+        (axis,) = sets.features
+        passes = functools.partial(run_in_groups, devices=options.devices, axis=axis, groups=sets.groups)
+    return run_in_pieces(passes, spec, inputs, in_pieces(x))
 
 
 def output(outputs: Outputs) -> Array:
@@ -166,7 +131,7 @@ def normalize(
     *,
     axis: Axis,
     center: bool = True,
-    epsilon: float | Array = 1e-6,
+    epsilon: NonNegative = 1e-6,
     mask: Data | None = None,
     axis_name: Hashable = None,
     axis_index_groups: IndexGroups | None = None,
@@ -186,8 +151,8 @@ def normalize(
         axis: The reduced axes.
         center: Whether to subtract μ. Without it, σ² is the mean square.
         epsilon: ε.
-        mask: Picks the members of S_i. It has x's rank and broadcasts. Other positions are still
-            normalized, and give β if they are not finite. A set with no members gives β.
+        mask: Booleans that broadcast against x, and are True at the members of S_i. Other positions are
+            still normalized, and give β if they are not finite or are huge. A set with no members gives β.
         axis_name: A mapped axis of `shard_map`, `pmap` or `vmap`, or several, that S_i also spans.
         axis_index_groups: Lists of indices on that axis; each list pools its statistics apart.
         activation: Applied in the same pass. "relu", "leaky_relu", "silu" and "gelu" are those of

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxnorm._arrays.axes import Axes, Axis, others
 from jaxnorm._arrays.checks import Checks, numeric
-from jaxnorm._arrays.compiled import compiled
+from jaxnorm._arrays.compiled import NonNegative, compiled
 from jaxnorm._arrays.dtypes import widen
 from jaxnorm._arrays.errors import bad_type, bad_value
 from jaxnorm._arrays.inputs import Data
@@ -29,7 +29,7 @@ def layer_norm(
     bias: Data | None = None,
     *,
     axis: Axis = -1,
-    epsilon: float | Array = 1e-6,
+    epsilon: NonNegative = 1e-6,
     zero_centered: bool = False,
     mask: Data | None = None,
     axis_name: Hashable = None,
@@ -58,7 +58,7 @@ def rms_norm(
     scale: Data | None = None,
     *,
     axis: Axis = -1,
-    epsilon: float | Array = 1e-6,
+    epsilon: NonNegative = 1e-6,
     zero_centered: bool = False,
     mask: Data | None = None,
     axis_name: Hashable = None,
@@ -96,7 +96,7 @@ def add_layer_norm(
     bias: Data | None = None,
     *,
     axis: Axis = -1,
-    epsilon: float | Array = 1e-6,
+    epsilon: NonNegative = 1e-6,
     zero_centered: bool = False,
     mask: Data | None = None,
     axis_name: Hashable = None,
@@ -122,7 +122,7 @@ def add_rms_norm(
     scale: Data | None = None,
     *,
     axis: Axis = -1,
-    epsilon: float | Array = 1e-6,
+    epsilon: NonNegative = 1e-6,
     zero_centered: bool = False,
     mask: Data | None = None,
     axis_name: Hashable = None,
@@ -154,7 +154,7 @@ def instance_norm(
     bias: Data | None = None,
     *,
     feature_axis: Axis = -1,
-    epsilon: float | Array = 1e-6,
+    epsilon: NonNegative = 1e-6,
     mask: Data | None = None,
     axis_name: Hashable = None,
     axis_index_groups: IndexGroups | None = None,
@@ -194,7 +194,7 @@ def group_norm(
     num_groups: int,
     feature_axis: int = -1,
     axis: Axis | None = None,
-    epsilon: float | Array = 1e-6,
+    epsilon: NonNegative = 1e-6,
     mask: Data | None = None,
     axis_name: Hashable = None,
     axis_index_groups: IndexGroups | None = None,

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxnorm._arrays.axes import Axis, others, size_of
 from jaxnorm._arrays.checks import Checks
-from jaxnorm._arrays.compiled import compiled
+from jaxnorm._arrays.compiled import NonNegative, compiled
 from jaxnorm._arrays.dtypes import widen
 from jaxnorm._arrays.inputs import Data
 from jaxnorm._functions.normalize import Options, Sets, normalize_sets, output
@@ -17,7 +17,7 @@ from jaxnorm._functions.normalize import Options, Sets, normalize_sets, output
 
 @compiled
 def weight_standardization(
-    kernel: Data, scale: Data | None = None, *, feature_axis: Axis = -1, epsilon: float | Array = 1e-5
+    kernel: Data, scale: Data | None = None, *, feature_axis: Axis = -1, epsilon: NonNegative = 1e-5
 ) -> Array:
     """Give each output feature's weights mean 0 and standard deviation `scale`. Qiao et al. 2019, arXiv:1903.10520.
 
@@ -31,7 +31,7 @@ def weight_standardization(
 
 @compiled
 def weight_norm(
-    kernel: Data, scale: Data | None = None, *, feature_axis: Axis = -1, epsilon: float | Array = 1e-12
+    kernel: Data, scale: Data | None = None, *, feature_axis: Axis = -1, epsilon: NonNegative = 1e-12
 ) -> Array:
     """w = scale · v / √(‖v‖² + ε) for each output feature. Salimans and Kingma 2016, arXiv:1602.07868.
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import contextvars
+import functools
+import logging
 import typing
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -76,6 +78,11 @@ def recording_choices() -> Iterator[list[Choice]]:
         _log.reset(token)
 
 
+@functools.cache
+def _warn_once(reason: str) -> None:
+    logging.getLogger("jaxnorm").warning("jaxnorm takes the XLA path, which is slower, because %s", reason)
+
+
 def _kernels_at(site: Site, wanted: Implementation) -> Kernels:
     kernels = KERNELS.get(site.platform)
     if kernels is None or wanted not in ("auto", kernels.name):
@@ -107,6 +114,11 @@ def run_pass(
                     f"The {wanted!r} implementation cannot run the {operation} pass for shape {shape}: {reason}. "
                     "With 'auto', such a call takes the XLA path."
                 ) from None
+        except Exception as failure:  # A kernel is an optimization, so whatever stops it must not stop the program.
+            if wanted != "auto":
+                raise
+            reason = f"the kernels failed with {type(failure).__name__}: {failure}".splitlines()[0]
+            _warn_once(reason)
         else:
             _log.get([]).append(Choice(operation, shape, kernels.name, traced.description))
             return traced.result

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Hashable
 from typing import Protocol, Unpack
 
 import jax
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxnorm._arrays.axes import Axis
+from jaxnorm._arrays.axes import Axis, others, size_of
 from jaxnorm._arrays.checks import Checks
-from jaxnorm._arrays.compiled import compiled
-from jaxnorm._arrays.errors import called_as
+from jaxnorm._arrays.compiled import AtLeastOne, NonNegative, compiled, read_number
+from jaxnorm._arrays.errors import bad_value, called_as
 from jaxnorm._arrays.inputs import Data
 from jaxnorm._functions import batch as functions
-from jaxnorm._functions.decorrelated import Method, Whitening, decorrelated_batch_norm
-from jaxnorm._functions.moments import Moments
+from jaxnorm._functions.decorrelated import Method, Whitening, decorrelated_batch_norm, whitening_moved_towards
+from jaxnorm._functions.moments import Moments, moved_towards
 from jaxnorm._layers.shared import Layer, PassedOn, passed_on, result_dtype, unflattened
+from jaxnorm._math.collectives import IndexGroups
 
 
 class Mode(enum.Enum):
@@ -55,6 +57,14 @@ class DecorrelatedLayer(RunningLayer, Protocol):
     def iterations(self) -> int: ...
 
 
+def _rate(layer: RunningLayer) -> float | Array:
+    """The weight of a new batch in the running statistics."""
+    momentum = read_number(layer.momentum, "momentum")
+    if isinstance(momentum, float) and momentum > 1:
+        raise bad_value(f"momentum is {momentum}, but must lie between 0 and 1.")
+    return 1 - momentum
+
+
 @compiled
 def _batch_norm(
     x: Data,
@@ -65,13 +75,13 @@ def _batch_norm(
     running: Moments,
     infer: bool,
     axis: Axis,
-    momentum: float | Array,
+    rate: NonNegative,
     promote_running: bool,
     unbiased: bool,
     ghost_batch_size: int | None,
     renorm: bool,
-    r_max: float | Array,
-    d_max: float | Array,
+    r_max: AtLeastOne,
+    d_max: NonNegative,
     dtype: DTypeLike | None,
     **options: Unpack[PassedOn],
 ) -> tuple[Array, Moments | None]:
@@ -96,7 +106,7 @@ def _batch_norm(
         dtype=dtype,
         **options,
     )
-    return y, None if infer else jax.tree.map(lambda a: a.reshape(stored_shape), running.update(batch, momentum))
+    return y, None if infer else jax.tree.map(lambda a: a.reshape(stored_shape), moved_towards(running, batch, rate))
 
 
 def batch_norm(
@@ -120,7 +130,7 @@ def batch_norm(
             running=running,
             infer=mode is Mode.INFER,
             axis=layer.axis,
-            momentum=layer.momentum,
+            rate=_rate(layer),
             promote_running=promote_running,
             unbiased=layer.unbiased,
             ghost_batch_size=None if mode is Mode.INITIALIZE else layer.ghost_batch_size,
@@ -133,6 +143,26 @@ def batch_norm(
     return y, updated if mode is Mode.TRAIN else None
 
 
+def _if_enough_rows(
+    batch: Whitening, check: Checks, axis: int, axis_name: Hashable, groups: IndexGroups | None
+) -> Whitening:
+    """The batch, which counts as empty if a mask left it too small. A shape that is too small is an error.
+
+    Few rows leave some directions with almost no variance. The batch's matrix amplifies those hugely,
+    which does no harm to the batch itself, but would to all other data in evaluation.
+    """
+    _, size, _ = batch.matrix.shape
+    devices = 1 if axis_name is None else max(map(len, groups)) if groups else jax.lax.axis_size(axis_name)
+    rows = size_of(check.shape, others(check.rank, (axis,))) * devices
+    if isinstance(rows, int) and 0 < rows < 2 * size:
+        raise bad_value(
+            f"a batch of {rows} rows is too small to whiten groups of {size} channels, which takes {2 * size} or more. "
+            "Raise num_groups or the batch size, or pass method='newton'."
+        )
+    assert batch.count is not None
+    return batch._replace(count=batch.count * (batch.count >= 2 * size))
+
+
 @compiled
 def _decorrelated(
     x: Data,
@@ -141,9 +171,9 @@ def _decorrelated(
     mask: Data | None,
     *,
     running: Whitening,
-    infer: bool,
+    mode: Mode,
     axis: int,
-    momentum: float | Array,
+    rate: NonNegative,
     num_groups: int,
     method: Method,
     iterations: int,
@@ -156,7 +186,7 @@ def _decorrelated(
         x,
         scale,
         bias,
-        stats=running if infer else None,
+        stats=running if mode is Mode.INFER else None,
         num_groups=num_groups,
         method=method,
         iterations=iterations,
@@ -165,7 +195,13 @@ def _decorrelated(
         dtype=result_dtype(dtype, x, scale, bias),
         **options,
     )
-    return y, None if infer else running.update(batch, momentum)
+    if mode is not Mode.TRAIN:
+        return y, None
+    if method == "zca":
+        batch = _if_enough_rows(
+            batch, check, check.one_axis(axis, "axis"), options["axis_name"], options["axis_index_groups"]
+        )
+    return y, whitening_moved_towards(running, batch, rate)
 
 
 def decorrelated(
@@ -179,19 +215,18 @@ def decorrelated(
 ) -> tuple[Array, Whitening | None]:
     """y, and in training the new running statistics."""
     with called_as(type(layer).__name__):
-        y, updated = _decorrelated(
+        return _decorrelated(
             x,
             scale,
             bias,
             mask,
             running=running,
-            infer=mode is Mode.INFER,
+            mode=mode,
             axis=layer.axis,
-            momentum=layer.momentum,
+            rate=_rate(layer),
             num_groups=layer.num_groups,
             method=layer.method,
             iterations=layer.iterations,
             dtype=layer.dtype,
             **passed_on(layer, mode is Mode.INITIALIZE),
         )
-    return y, updated if mode is Mode.TRAIN else None

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxnorm._arrays.axes import Axes
 from jaxnorm._arrays.checks import Checks, numeric
+from jaxnorm._arrays.compiled import NonNegative
 from jaxnorm._arrays.inputs import Data
 from jaxnorm._math.activations import ActivationName
 from jaxnorm._math.collectives import IndexGroups
@@ -36,7 +37,7 @@ class Layer(Protocol):
 class PassedOn(TypedDict):
     """The keyword arguments that go unchanged from a layer to its function."""
 
-    epsilon: float | Array
+    epsilon: NonNegative
     axis_name: Hashable
     axis_index_groups: IndexGroups | None
     activation: ActivationName | None
@@ -69,5 +70,5 @@ def result_dtype(dtype: DTypeLike | None, *arrays: Data | None) -> DTypeLike:
     """Flax's rule: `dtype`, or else the promotion of the input and the parameters."""
     if dtype is not None:
         return dtype
-    promoted = jnp.result_type(*(a for a in arrays if a is not None))
+    promoted = jnp.result_type(*(numeric(a, "an input") for a in arrays if a is not None))
     return promoted if jnp.issubdtype(promoted, jnp.inexact) else jnp.float32

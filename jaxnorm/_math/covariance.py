@@ -15,7 +15,7 @@ def covariance(deviations: Array, axes: Axes, count: Array, devices: Devices, gr
     The result is replicated where they are explicitly sharded.
     """
     sharding = jax.typeof(deviations).sharding
-    replicated = sharding.update(spec=jax.P()) if any(sharding.spec) else None
+    replicated = sharding.update(spec=jax.P()) if any(sharding.spec.partitions) else None
     dimensions = (axes, axes), (groups, groups)
     products = lax.dot_general(deviations, deviations, dimensions, "highest", out_sharding=replicated)
     return devices.sum(products) / jnp.maximum(count, 1)

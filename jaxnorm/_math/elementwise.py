@@ -14,7 +14,7 @@ def is_live(deviation: Value, mask: Value) -> Value:
 
     That is NaN, infinity, or a deviation whose square overflows. No smaller one can overflow when divided by σ.
     """
-    distance: Value = abs(deviation)
+    distance = deviation.__abs__()  # The type checker loses the value's type through `abs`.
     return mask | (distance < math.sqrt(np.finfo(deviation.dtype).max))
 
 

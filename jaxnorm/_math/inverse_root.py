@@ -60,6 +60,19 @@ def inverse_root_derivative(step: Array, covariance: Array, noise: Array | None 
     return matmul(vectors, changed, vectors.mT)
 
 
+def nearest_rotation(matrix: Array) -> Array:
+    """The orthogonal Q of the polar form `matrix` = Q P, with P symmetric."""
+    left, _, right = jnp.linalg.svd(matrix, full_matrices=False)
+    return matmul(left, right)
+
+
+def nearest_rotation_derivative(step: Array, matrix: Array) -> Array:
+    """With `matrix` = U S Vᵀ and B = Uᵀ · step · V, it is U ((B − Bᵀ) / (s_i + s_j)) Vᵀ, which is finite at equal s."""
+    left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
+    rotated = matmul(left.mT, step, right.mT)
+    return matmul(left, (rotated - rotated.mT) / (values[..., :, None] + values[..., None, :]), right)
+
+
 def newton_inverse_root(covariance: Array, iterations: int) -> Array:
     """IterNorm's P ← (3 P − P³ Σ) / 2 on Σ / tr Σ, in the coupled form, which does not diverge by rounding."""
     trace = jnp.trace(covariance, axis1=1, axis2=2)[:, None, None]

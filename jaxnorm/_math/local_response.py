@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorm._arrays.axes import Axes
-from jaxnorm._arrays.dtypes import widen
+from jaxnorm._arrays.dtypes import narrow, widen
 from jaxnorm._math.lanes import Value, functions_of
 from jaxnorm._math.operands import Implementation
 
@@ -38,7 +38,7 @@ def response(
     first, *rest = (x * x for x in neighbours)
     s = sum(rest, first) * alpha + k
     xp = functions_of(s)
-    return s, xp.where(xp.isfinite(s), xp.exp(-(xp.log(s) * beta)), float("nan"))
+    return s, xp.where(xp.isfinite(s), xp.exp(-(xp.log(s) * beta)), s - s)
 
 
 def pressure(dy: Value, x: Value, s: Value, power: Value) -> Value:
@@ -61,11 +61,18 @@ def _response(w: Window, x: Array) -> tuple[Array, Array]:
 
 
 def forward(w: Window, x: Array) -> Array:
-    return (widen(x) * _response(w, widen(x))[1]).astype(x.dtype)
+    return narrow(widen(x) * _response(w, widen(x))[1], x.dtype)
+
+
+def pressures_at(w: Window, at: Linearized) -> Array:
+    x = widen(at.x)
+    return pressure(widen(at.change), x, *_response(w, x))
+
+
+def finish_backward(w: Window, at: Linearized, pressures: Array) -> Array:
+    x, around = widen(at.x), _neighbours(pressures, w.axes[0], w.above, w.below)
+    return narrow(gradient(widen(at.change), x, _response(w, x)[1], around, w.alpha * w.beta), at.x.dtype)
 
 
 def backward(w: Window, at: Linearized) -> Array:
-    x, dy = widen(at.x), widen(at.change)
-    s, power = _response(w, x)
-    pressures = _neighbours(pressure(dy, x, s, power), w.axes[0], w.above, w.below)
-    return gradient(dy, x, power, pressures, w.alpha * w.beta).astype(at.x.dtype)
+    return finish_backward(w, at, pressures_at(w, at))

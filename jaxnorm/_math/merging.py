@@ -1,13 +1,15 @@
 """The statistics of a union of sets, from those of its parts."""
 
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxnorm._math.operands import Statistics
 from jaxnorm._math.statistics import settled
+from jaxnorm._math.sums import inside, rounded
 
 Number = TypeVar("Number", float, np.ndarray, Array)
 
@@ -41,3 +43,35 @@ def pool(parts: Statistics, axis: int, where: Array | bool = True) -> Statistics
     step = jnp.where(count > 0, offset - shift, 0)
     _, mean_square = recentred(jnp.ones_like(step), jnp.zeros_like(step), parts.var, step)
     return settled(Statistics(pivot, shift, average(mean_square), union))
+
+
+class Tally(NamedTuple):
+    """Counted statistics with what rounding left of each, so that very many small merges add up exactly."""
+
+    mean: tuple[Array, Array]
+    var: tuple[Array, Array]
+    members: tuple[Array, Array]
+
+
+def _advanced(number: tuple[Array, Array], step: Array) -> tuple[Array, Array]:
+    """A number in two floats, plus `step`. The barrier keeps XLA from regrouping sums of constants."""
+    high, low = lax.optimization_barrier((number[0], number[1] + rounded(step)))
+    total = high + low
+    taken = total - high
+    return total, (high - (total - taken)) + (low - taken)
+
+
+def merge_pair(a: Tally, b: Tally) -> Tally:
+    """The larger set moves towards the smaller by a step, whose own rounding is then far below the result's."""
+    swap = b.members[0] > a.members[0]
+    a, b = (jax.tree.map(lambda first, second: jnp.where(swap, second, first), *pair) for pair in ((a, b), (b, a)))
+    members, present = _advanced(_advanced(a.members, b.members[0]), b.members[1]), b.members[0] > 0
+    share = b.members[0] / jnp.where(present, members[0], 1)
+
+    def gap(own: tuple[Array, Array], other: tuple[Array, Array]) -> Array:
+        return inside((other[0] - own[0]) + (other[1] - own[1]), present)
+
+    apart = gap(a.mean, b.mean)
+    _, growth = recentred(1 - share.astype(apart.dtype), jnp.zeros_like(apart), gap(a.var, b.var), apart)
+    merged = Tally(_advanced(a.mean, share * apart), _advanced(a.var, share * growth), members)
+    return jax.tree.map(lambda field: inside(field, members[0] > 0), merged)

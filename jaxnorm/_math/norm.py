@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorm._arrays.axes import Axes
-from jaxnorm._arrays.dtypes import widen
+from jaxnorm._arrays.dtypes import narrow, widen
 from jaxnorm._math.elementwise import Element, deviation_of, standardize
 from jaxnorm._math.operands import BackwardInputs, InputGradients, Inputs, Outputs, Saved, Spec, Statistics
 from jaxnorm._math.statistics import measure, reciprocal_std
@@ -28,7 +28,7 @@ def save(inputs: Inputs, outputs: Outputs) -> Saved:
     statistics = inputs.statistics or outputs.statistics
     assert statistics is not None
     x = inputs.x if outputs.summed is None else outputs.summed
-    return Saved(x, inputs.epsilon, inputs.scale, inputs.bias, inputs.mask, statistics)
+    return Saved(x, inputs.epsilon, inputs.scale, inputs.bias, inputs.mask, statistics, inputs.stretch)
 
 
 def element_of(spec: Spec, saved: Saved) -> Element[Array]:
@@ -36,6 +36,8 @@ def element_of(spec: Spec, saved: Saved) -> Element[Array]:
     mean, remainder, var, count = saved.statistics
     deviation = deviation_of(widen(saved.x), mean, remainder)
     rstd = reciprocal_std(var, saved.epsilon, count).astype(deviation.dtype)
+    if saved.stretch is not None:
+        rstd /= jnp.sqrt(saved.stretch).astype(rstd.dtype)
     return standardize(deviation, rstd, saved.scale, saved.bias, saved.mask, spec.activation)
 
 
@@ -50,7 +52,7 @@ def forward(spec: Spec, inputs: Inputs, measure: Measure = measure) -> Outputs:
     if saved.mask is not None and not spec.given:
         # A member that is not finite spoils its set's statistics anyway, so y does not depend on who the members are.
         saved = saved._replace(mask=jnp.zeros((1,) * x.ndim, bool))
-    return outputs._replace(y=element_of(spec, saved).output().astype(spec.dtype))
+    return outputs._replace(y=narrow(element_of(spec, saved).output(), spec.dtype))
 
 
 class SetSums(NamedTuple):
@@ -92,7 +94,7 @@ def input_gradient(spec: Spec, operands: BackwardInputs, element: Element[Array]
     dx = element.dx(g, None if sums.g is None else sums.g / count, sums.g_x_hat / count)
     if operands.d_summed is not None:
         dx += operands.d_summed.astype(dx.dtype)
-    return dx.astype(operands.saved.x.dtype)
+    return narrow(dx, operands.saved.x.dtype)
 
 
 def finish_backward(spec: Spec, operands: BackwardInputs, sums: SetSums, parameters: InputGradients) -> InputGradients:
@@ -102,8 +104,11 @@ def finish_backward(spec: Spec, operands: BackwardInputs, sums: SetSums, paramet
         return parameters._replace(x=input_gradient(spec, operands, element, sums))
     rstd = element.rstd
     dx = element.dx_hat(element.dz(operands.dy.astype(rstd.dtype))) * rstd
-    d_mean, d_var = None if sums.g is None else -sums.g * rstd, -0.5 * sums.g_x_hat * rstd * rstd
-    return parameters._replace(x=dx.astype(operands.saved.x.dtype), mean=d_mean, var=d_var)
+    d_mean, d_stretch, stretch = None if sums.g is None else -sums.g * rstd, -0.5 * sums.g_x_hat, operands.saved.stretch
+    found = parameters._replace(x=narrow(dx, operands.saved.x.dtype), mean=d_mean, var=d_stretch * rstd * rstd)
+    return (
+        found if stretch is None else found._replace(var=d_stretch * rstd * rstd * stretch, stretch=d_stretch / stretch)
+    )
 
 
 def backward(spec: Spec, operands: BackwardInputs, summer: Summer = sum_each) -> InputGradients:

@@ -51,6 +51,9 @@ class Inputs(NamedTuple):
     mask: Array | None = None
     residual: Array | None = None
     statistics: Statistics | None = None
+    # A factor on σ² + ε that always equals 1, so kernels ignore it. It is there for its gradient, which stands
+    # in for that of a given σ² and, unlike that, does not underflow where x is large.
+    stretch: Array | None = None
 
 
 class Outputs(NamedTuple):
@@ -73,6 +76,7 @@ class Saved(NamedTuple):
     bias: Array | None
     mask: Array | None
     statistics: Statistics
+    stretch: Array | None = None
 
 
 class BackwardInputs(NamedTuple):
@@ -91,6 +95,7 @@ class InputGradients(NamedTuple):
     bias: Array | None = None
     mean: Array | None = None
     var: Array | None = None
+    stretch: Array | None = None
 
 
 class OutputGradients(NamedTuple):

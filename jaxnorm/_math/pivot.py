@@ -120,7 +120,7 @@ def pivot_of(x: Array, axes: Axes, mask: Array | None, may_slice: bool = False) 
     `may_slice` says that x lies on one device. Slicing a sharded axis would send data around.
     """
     sized = is_static(x.shape, axes) and 0 < size_of(x.shape, axes) < 2**31 and 0 not in x.shape
-    if not (sized and axes) or jnp.iscomplexobj(x) or any(jax.typeof(x).sharding.spec):
+    if not (sized and axes) or jnp.iscomplexobj(x) or any(jax.typeof(x).sharding.spec.partitions):
         return two_pass_pivot(x, axes, mask)
     if mask is not None and not masks_whole_sets(mask, axes):
         return _from_members(x, axes, mask)

@@ -7,7 +7,7 @@ from jaxnorm._arrays.axes import Axes
 from jaxnorm._arrays.dtypes import widen
 from jaxnorm._math.operands import Statistics
 from jaxnorm._math.pivot import pivot_of, two_pass_pivot
-from jaxnorm._math.sums import inside, means, members, rounded
+from jaxnorm._math.sums import inside, means, members, nan_if_infinite, rounded
 
 
 def square(x: Array) -> Array:
@@ -53,12 +53,13 @@ def measure(x: Array, axes: Axes, mask: Array | None = None, center: bool = True
 
 def reciprocal_std(var: Array, epsilon: Array | float, count: Array | None = None) -> Array:
     """1 / √(σ² + ε): 0 for an empty set, and NaN, not a plausible 0, where σ² overflowed."""
-    var = jnp.where(var < jnp.inf, var, jnp.nan) + epsilon
+    var = nan_if_infinite(var) + epsilon
     if count is None:
         return 1 / jnp.sqrt(var)  # The derivative of lax.rsqrt underflows at large scale.
     return jnp.where(count > 0, 1 / jnp.sqrt(jnp.where(count > 0, var, 1)), 0)
 
 
-def running_average(old: Array, new: Array, momentum: float | Array, usable: Array) -> Array:
+def running_average(old: Array, new: Array, rate: float | Array, usable: Array) -> Array:
+    """`rate` is 1 − momentum, the weight of the new value."""
     old = widen(old)
-    return jnp.where(usable, momentum * old + (1 - momentum) * lax.stop_gradient(new), old)
+    return jnp.where(usable, (1 - rate) * old + rate * lax.stop_gradient(new), old)

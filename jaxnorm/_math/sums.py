@@ -61,10 +61,15 @@ def means(terms: Sequence[Array], axes: Axes, mask: Array | None, summer: Summer
     return [value / jnp.where(count > 0, count, 1).astype(value.dtype) for value in summer(weighted, axes)]
 
 
+def nan_if_infinite(x: Array) -> Array:
+    """A literal NaN here would be a false alarm under `jax.debug_nans`."""
+    return jnp.where(abs(x) < jnp.inf, x, x - x)
+
+
 def rounded(x: Array) -> Array:
     """x, which XLA can no longer merge into a fused multiply-add.
 
     XLA repeats cheap work in each loop that needs it, merging in some and not in others. A mean that
     is rounded in two ways no longer fits its remainder. `optimization_barrier` does not stop this on CPU.
     """
-    return jnp.where(abs(x) < jnp.inf, x, jnp.nan)
+    return nan_if_infinite(x)

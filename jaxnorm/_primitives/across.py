@@ -1,39 +1,78 @@
 """Passes over sets that are larger than one call sees, because they span devices or several channels' sets."""
 
 from collections.abc import Callable, Hashable
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorm._arrays.dtypes import widen
+from jaxnorm._arrays.dtypes import narrow, widen
 from jaxnorm._arrays.sharding import mesh_axes, vary_like
 from jaxnorm._math import norm as formulas
 from jaxnorm._math.collectives import Devices
+from jaxnorm._math.elementwise import deviation_of
 from jaxnorm._math.operands import BackwardInputs, InputGradients, Inputs, Outputs, Spec, Statistics
-from jaxnorm._math.statistics import counted
-from jaxnorm._math.sums import members
+from jaxnorm._math.statistics import counted, square
+from jaxnorm._math.sums import inside, members, sum_each
 from jaxnorm._primitives.operation import type_of
 
 Forward = Callable[[Spec, Inputs], Outputs]
 Backward = Callable[[Spec, BackwardInputs], InputGradients]
 
 
-def in_two_passes(forward: Forward, spec: Spec, inputs: Inputs, merge: Callable[[Statistics], Statistics]) -> Outputs:
-    """Take the statistics of the part of each set that is here, `merge` them with the rest, and apply them."""
+class Span(Protocol):
+    """How far a set reaches beyond what one call sees. `Devices` is one."""
+
+    def merge(self, own: Statistics) -> Statistics: ...
+    def sum(self, own: Array) -> Array: ...
+
+
+@jax.custom_jvp
+def _only_its_change(value: Array) -> Array:
+    """0, with the derivative of `value`, which itself is never computed."""
+    return jnp.zeros_like(value)
+
+
+_only_its_change.defjvp(lambda primals, tangents: (_only_its_change(*primals), tangents[0]))
+
+
+def _moving_with(
+    x: Array, spec: Spec, inputs: Inputs, fixed: Statistics, span: Span
+) -> tuple[Statistics, Array, Array]:
+    """The `fixed` statistics with their derivatives. Then, for the second pass, the mean's change and the `stretch`.
+
+    They are differentiated through the mean and the variance of x̂, which are 0 and 1 at any scale of x.
+    Both share one collective, which only a derivative runs.
+    """
+    assert fixed.count is not None
+    spread = fixed.var + (0 if inputs.epsilon is None else lax.stop_gradient(inputs.epsilon))
+    unit = jnp.sqrt(jnp.where(spread > 0, spread, 1))
+    x_hat = inside(deviation_of(x, fixed.mean, fixed.remainder), inputs.mask) / unit
+    own = jnp.stack(sum_each([x_hat, square(x_hat).astype(x_hat.dtype)], spec.axes))
+    shift, growth = _only_its_change(span.sum(own)) / jnp.maximum(fixed.count, 1)[None]
+    growth = (growth - square(shift) if spec.center else growth).real
+    mean = None if fixed.mean is None else fixed.mean + shift * unit
+    # These two are cast as one array, so that their gradients share one collective.
+    shift, stretch = vary_like(jnp.stack([shift, 1 + growth]), x)
+    moving = fixed._replace(mean=mean, var=fixed.var + growth * unit * unit)
+    return moving, shift * unit, stretch.real
+
+
+def in_two_passes(forward: Forward, spec: Spec, inputs: Inputs, span: Span) -> Outputs:
+    """Take the statistics of the part of each set that is here, merge them with the rest, and apply them."""
     summed = None if inputs.residual is None else formulas.add(inputs.x, inputs.residual)
     x = widen(inputs.x if summed is None else summed)  # The two passes' gradients are added before they are rounded.
     spec = spec._replace(adds_residual=False)
-    own = forward(spec._replace(dtype=None, activation=None), Inputs(x, mask=inputs.mask)).statistics
+    own = forward(spec._replace(dtype=None, activation=None), Inputs(lax.stop_gradient(x), mask=inputs.mask)).statistics
     assert own is not None
-    merged = merge(counted(own, x, spec.axes, None))
+    fixed = span.merge(counted(own, x, spec.axes, None))
+    statistics, shift, stretch = _moving_with(x, spec, inputs, fixed, span)
     if spec.dtype is None:
-        return Outputs(None, summed, merged)
-    # The statistics are cast as one array, so that their gradients share one collective.
-    fields, tree = jax.tree.flatten(merged)
-    given = jax.tree.unflatten(tree, list(vary_like(jnp.stack(fields), x)))
-    y = forward(spec._replace(given=True), inputs._replace(x=x, residual=None, statistics=given)).y
-    return Outputs(y, summed, merged)
+        return Outputs(None, summed, statistics)
+    given = fixed if fixed.mean is None else fixed._replace(mean=fixed.mean + shift)
+    y = forward(spec._replace(given=True), inputs._replace(x=x, residual=None, statistics=given, stretch=stretch)).y
+    return Outputs(y, summed, statistics)
 
 
 def forward_on_shard(forward: Forward, spec: Spec, whole: Inputs, inputs: Inputs) -> Outputs:
@@ -41,7 +80,7 @@ def forward_on_shard(forward: Forward, spec: Spec, whole: Inputs, inputs: Inputs
     split = mesh_axes(type_of(whole.x), spec.axes)
     if spec.given or not split:
         return forward(spec, inputs)
-    outputs = in_two_passes(forward, spec, inputs, Devices(split).merge)
+    outputs = in_two_passes(forward, spec, inputs, Devices(split))
     assert outputs.statistics is not None
     return outputs._replace(statistics=outputs.statistics._replace(count=None)) if inputs.mask is None else outputs
 
@@ -57,19 +96,20 @@ def backward_on_shard(
         return mesh_axes(type_of(x), tuple(i for i, size in enumerate(operand.shape) if size == 1))
 
     def over_devices(own: InputGradients) -> InputGradients:
-        owners = InputGradients(x, whole.saved.scale, whole.saved.bias, statistics.mean, statistics.var)
+        owners = InputGradients(x, whole.saved.scale, whole.saved.bias, statistics.mean, statistics.var, statistics.var)
         pairs = zip(own, owners, strict=True)
         return InputGradients(*(None if a is None or b is None else lax.psum(a, shared_by(b)) for a, b in pairs))
 
     if spec.given or not shared_by(statistics.var):
         return over_devices(backward(spec, operands))
     # With the statistics held fixed, each device has its share of their gradients, which lead back to x once summed.
-    saved = operands.saved._replace(x=widen(operands.saved.x))
+    saved = operands.saved._replace(x=widen(operands.saved.x), stretch=jnp.ones_like(operands.saved.statistics.var))
     found = over_devices(backward(spec._replace(given=True, adds_residual=False), BackwardInputs(saved, operands.dy)))
-    if statistics.count is None:
-        saved = saved._replace(statistics=saved.statistics._replace(count=members(x, spec.axes, None)))
-    assert found.x is not None
-    dx = formulas.through_statistics(spec, saved, found.mean, found.var) + found.x
+    count = members(x, spec.axes, None) if saved.statistics.count is None else saved.statistics.count
+    assert found.x is not None and found.stretch is not None
+    element = formulas.element_of(spec, saved)
+    through = (2 * found.stretch * element.x_hat) * element.rstd + (0 if found.mean is None else found.mean)
+    dx = found.x + inside(through / jnp.maximum(count, 1), saved.mask)
     if operands.d_summed is not None:
         dx += widen(operands.d_summed)
-    return InputGradients(dx.astype(x.dtype), found.scale, found.bias)
+    return InputGradients(narrow(dx, x.dtype), found.scale, found.bias)

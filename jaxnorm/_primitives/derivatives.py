@@ -22,8 +22,16 @@ def autodiff_only() -> contextlib.AbstractContextManager[None]:
 
 
 def rules_apply(operands: object) -> bool:
-    """Whether to use the hand-derived rules, which are derived for real numbers."""
-    return not _autodiff_only.value and not any(map(jnp.iscomplexobj, jax.tree.leaves(operands)))
+    """Whether to use the hand-derived rules. They are for real numbers, whose gradients are whole on each device."""
+
+    def is_unusual(operand: Array) -> bool:
+        kind = jax.typeof(operand)
+        partial_sums = kind.sharding.spec.reduced or kind.sharding.spec.unreduced
+        return jnp.iscomplexobj(operand) or bool(partial_sums or kind.manual_axis_type.reduced)
+
+    return not _autodiff_only.value and not any(
+        is_unusual(a) for a in jax.tree.leaves(operands) if isinstance(a, Array)
+    )
 
 
 def with_derivative(

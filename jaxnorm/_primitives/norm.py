@@ -55,7 +55,7 @@ def _differentiable_inputs(spec: Spec, inputs: Inputs | Saved) -> InputGradients
     """The fields that the hand-derived formulas give a gradient."""
     found = InputGradients(inputs.x, inputs.scale, inputs.bias)
     given = inputs.statistics if spec.given else None
-    return found if given is None else found._replace(mean=given.mean, var=given.var)
+    return found if given is None else found._replace(mean=given.mean, var=given.var, stretch=inputs.stretch)
 
 
 def _input_gradient_types(spec: Spec, saved: Saved) -> InputGradients:
@@ -111,10 +111,17 @@ def _tangent_transpose(spec: Spec, operands: TangentInputs, given: OutputGradien
     return operands._replace(changes=_pull_back(backward, spec, operands.saved, given))
 
 
+def _without_unread_y(spec: Spec, inputs: Inputs, read: Outputs) -> tuple[Spec, Inputs] | None:
+    """Under `jax.checkpoint`, a pass is often redone for its statistics alone. The GPU kernels have no such pass."""
+    if read.y is None or read.y or spec.given or spec.implementation == "gpu":
+        return None
+    return spec._replace(dtype=None, activation=None), inputs._replace(epsilon=None, scale=None, bias=None)
+
+
 def _forward_batch(spec: Spec, inputs: Inputs, axis: MappedAxis) -> Outputs:
-    per_example = axis.filled(Inputs(inputs.x, residual=inputs.residual, statistics=inputs.statistics))
-    shared = axis.added(Inputs(per_example.x, inputs.epsilon, inputs.scale, inputs.bias, inputs.mask))
-    outputs = forward(spec, shared._replace(residual=per_example.residual, statistics=per_example.statistics))
+    shared = axis.added(Inputs(inputs.x, inputs.epsilon, inputs.scale, inputs.bias, inputs.mask))
+    x, residual, statistics, stretch = axis.filled((inputs.x, inputs.residual, inputs.statistics, inputs.stretch))
+    outputs = forward(spec, shared._replace(x=x, residual=residual, statistics=statistics, stretch=stretch))
     if axis.maps((inputs.x, inputs.residual, inputs.mask)):
         return outputs
     # Only γ, β or ε is mapped, so all but y stay unmapped, as in the formula.
@@ -158,6 +165,7 @@ backward: Operation[Spec, BackwardInputs, InputGradients] = Operation(
 )
 forward.set_jvp(_forward_jvp)
 tangent.set_transpose(_tangent_transpose)
+forward.set_pruning(_without_unread_y)
 forward.set_batching(_forward_batch)
 tangent.set_batching(_tangent_batch)
 backward.set_batching(_backward_batch)

@@ -5,14 +5,15 @@ primitive, and converts at each hook, so that the rules in the other files see o
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar, cast
 
 import jax
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.tree_util import PyTreeDef
 
 from jaxnorm._arrays import sharding
@@ -101,6 +102,7 @@ class Operation(Generic[S, In, Out]):
         self._jitted = jax.jit(self.primitive.bind, static_argnames=("spec", "tree"))
         self.primitive.def_impl(self._run_eagerly)
         self.set_jvp(self.differentiate_formula)
+        ad.primitive_transposes[self.primitive] = self._transpose_formula
         self.set_batching(lambda spec, operands, axis: self(spec, axis.filled(operands)))
         for platform in (*PLATFORMS, None):
             mlir.register_lowering(self.primitive, functools.partial(self._lower, platform), platform)
@@ -113,7 +115,8 @@ class Operation(Generic[S, In, Out]):
             return self.formula(spec, operands)
         leaves, tree = jax.tree.flatten(operands)
         results = self.primitive.bind(*sharding.align(leaves, self.x_of(operands)), spec=spec, tree=tree)
-        return jax.tree.unflatten(jax.tree.structure(self.result_types(spec, operands)), results)
+        # `checkify` looks for NaN only after primitives that it knows. XLA drops the multiplication.
+        return jax.tree.unflatten(jax.tree.structure(self.result_types(spec, operands)), [a * 1 for a in results])
 
     def _run_eagerly(self, *args: Array, spec: S, tree: PyTreeDef) -> list[Array]:
         with jax.disable_jit(False):
@@ -127,6 +130,42 @@ class Operation(Generic[S, In, Out]):
             return self.formula(spec, jax.tree.unflatten(tree, [own.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
         return jax.jvp(formula, ({i: leaves[i] for i in moving},), (moving,))
+
+    def _transpose_formula(self, cotangents: Sequence[Any], *args: Any, spec: S, tree: PyTreeDef) -> list[Array | None]:
+        """The default rule, for an operation that is linear in some operands, as a backward pass is in dy."""
+        unknown = {i: ad.zeros_like_aval(a.aval) for i, a in enumerate(args) if ad.is_undefined_primal(a)}
+
+        def formula(own: dict[int, Array]) -> list[Array]:
+            return jax.tree.leaves(
+                self.formula(spec, jax.tree.unflatten(tree, [own.get(i, a) for i, a in enumerate(args)]))
+            )
+
+        (gradients,) = jax.linear_transpose(formula, unknown)(list(map(ad.instantiate_zeros, cotangents)))
+        return [gradients.get(i) for i in range(len(args))]
+
+    def set_pruning(self, rule: Callable[[S, In, Out], tuple[S, In] | None]) -> None:
+        """`rule(spec, operands, a flag for each result that is read)` may give a smaller call with those results."""
+
+        def prune(read: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+            equation: JaxprEqn = rest[-1]  # From JAX 0.12 on, another argument comes before it.
+            if not any(read):
+                return [False] * len(equation.invars), None
+            spec, tree = equation.params["spec"], equation.params["tree"]
+            kinds = jax.tree.unflatten(tree, [variable.aval for variable in equation.invars])
+            results = jax.tree.structure(self.types(spec, kinds))
+            smaller = rule(spec, kinds, jax.tree.unflatten(results, read))
+            if smaller is None:
+                return [True] * len(equation.invars), equation
+            spec, kept = smaller
+            needed = [kind is not None for kind in _matching(kept, kinds)]
+            remaining: list[Any] = _matching(jax.tree.unflatten(results, equation.outvars), self.types(spec, kept))
+            return needed, equation.replace(
+                invars=list(itertools.compress(equation.invars, needed)),
+                outvars=remaining,
+                params={"spec": spec, "tree": jax.tree.structure(kept)},
+            )
+
+        partial_eval.dce_rules[self.primitive] = prune
 
     def set_jvp(self, rule: Callable[[S, In, In], tuple[Out, Out]]) -> None:
         """`rule(spec, operands, their changes)` gives the results and their changes. None stands for no change."""

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import linen
 from jax import Array
 
+from jaxnorm._arrays.compiled import AtLeastOne, NonNegative
 from jaxnorm._arrays.errors import called_as
 from jaxnorm._arrays.inputs import Data
 from jaxnorm._functions.decorrelated import Method, Whitening, identities
@@ -34,8 +35,8 @@ class BatchNorm(linen.BatchNorm, kw_only=True):
     unbiased: bool = False
     ghost_batch_size: int | None = None
     renorm: bool = False
-    r_max: float | Array = 3.0
-    d_max: float | Array = 5.0
+    r_max: AtLeastOne = 3.0
+    d_max: NonNegative = 5.0
 
     @linen.compact
     def __call__(self, x: Data, use_running_average: bool | None = None, *, mask: Data | None = None) -> Array:

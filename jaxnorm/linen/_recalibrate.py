@@ -2,77 +2,91 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 from flax import linen, traverse_util
 from flax.linen.module import InterceptorContext
+from flax.typing import Collection, VariableDict
 
-from jaxnorm._arrays.dtypes import widen
-from jaxnorm._functions.moments import Moments
-from jaxnorm._layers.recalibration import count_batch, each_batch
+from jaxnorm._arrays.inputs import Data
+from jaxnorm._layers import recalibration
+from jaxnorm._layers.recalibration import AddedOptions
+from jaxnorm._layers.report import Report, Reporter, log, path_name
+from jaxnorm.linen._batch import BatchNorm
 
 
-def _count_instead(call: Any, args: Any, kwargs: Any, context: InterceptorContext) -> object:
-    """Intercepts each batch norm, Flax's or ours, to merge its input into its statistics."""
-    layer = context.module
-    if not (
-        isinstance(layer, linen.BatchNorm)
-        and context.method_name == "__call__"
-        and layer.has_variable("batch_stats", "tally")
-    ):
-        return call(*args, **kwargs)
-    if call.func.__qualname__ != "BatchNorm.__call__":  # a subclass's own method, on its way to ours or Flax's
-        return call(*args, **kwargs)
-    names, x = ("mean", "var", "tally"), args[0] if args else kwargs["x"]
+def _count(
+    layer: linen.BatchNorm, x: Data, use_running_average: bool | None = None, *, mask: Data | None = None
+) -> jax.Array:
+    is_ours = isinstance(layer, BatchNorm)
+    added = AddedOptions(*(getattr(layer, name) for name in AddedOptions._fields if is_ours))
     scale, bias = (linen.unbox(layer.get_variable("params", name)) for name in ("scale", "bias"))
-    seen = Moments(*(layer.get_variable("batch_stats", name) for name in names))
-    y, seen = count_batch(
-        x,
-        scale,
-        bias,
-        kwargs.get("mask"),
-        seen=seen,
-        axis=layer.axis,
-        ghost_batch_size=getattr(layer, "ghost_batch_size", None),
-        dtype=layer.dtype,
-        epsilon=layer.epsilon,
-        axis_name=layer.axis_name,
-        axis_index_groups=layer.axis_index_groups,
-        activation=getattr(layer, "activation", None),
-    )
-    for name, value in zip(names, vars(seen).values(), strict=True):
+    counted = recalibration.count_batch(layer, added, x, scale, bias, mask, layer.get_variable("batch_stats", "tally"))
+    for name, value in (("tally", counted.tally), ("mean", counted.mean), ("var", counted.var)):
         layer.put_variable("batch_stats", name, value)
-    return y
+    return counted.y
+
+
+def _intercept(
+    call: Callable[..., object], args: tuple[Data, ...], kwargs: Mapping[str, Data], context: InterceptorContext
+) -> object:
+    """Batch norms count their input, and dropout is off. A subclass's own method runs, on its way to these."""
+
+    def is_call_of(cls: type[linen.Module]) -> bool:
+        return getattr(context.orig_method, "func", None) is inspect.unwrap(cls.__call__)
+
+    if is_call_of(linen.Dropout):
+        return args[0] if args else kwargs["inputs"]
+    if (is_call_of(linen.BatchNorm) or is_call_of(BatchNorm)) and context.module.has_variable("batch_stats", "tally"):
+        call = cast(Callable[..., object], _count)
+        return call(context.module, *args, **kwargs)
+    return call(*args, **kwargs)
 
 
 def recalibrate(
-    module: linen.Module, variables: Mapping[str, Any], batches: Iterable[Any], *, progress: bool = True, **kwargs: Any
-) -> dict[str, Any]:
+    module: linen.Module,
+    variables: VariableDict,
+    batches: Iterable[object],
+    *,
+    progress: bool = True,
+    report: Reporter = log,
+    **kwargs: object,
+) -> dict[str, Collection]:
     """`variables`, with each BatchNorm's `batch_stats` replaced as `jaxnorm.nnx.recalibrate` describes.
 
-    `kwargs` go to `module.apply`: pass what turns dropout off, such as `train=False`.
+    `kwargs` go to `module.apply`. `Dropout` layers are off; pass what ends other randomness, such as `train=False`.
     """
     old = traverse_util.flatten_dict(variables.get("batch_stats", {}))
     layers = [path[:-1] for path in old if path[-1] == "var" and (*path[:-1], "mean") in old]
     if not layers:
         raise ValueError("recalibrate: the variables hold no batch norm's 'batch_stats'.")
-    state = traverse_util.unflatten_dict(
-        old | {(*path, "tally"): 0 * widen(jnp.asarray(old[*path, "var"])) for path in layers}
-    )
+    tallies = {(*path, "tally"): recalibration.empty_tally(old[*path, "mean"]) for path in layers}
+    state = traverse_util.unflatten_dict(old | tallies)
 
     @jax.jit
-    def count(variables: Any, state: Any, *args: Any) -> Any:
-        with linen.intercept_methods(_count_instead):
-            return module.apply({**variables, "batch_stats": state}, *args, mutable="batch_stats", **kwargs)[1][
-                "batch_stats"
-            ]
+    def step(variables: VariableDict, state: Collection, *args: object) -> Collection:
+        apply = cast(Callable[..., tuple[object, VariableDict]], module.apply)
+        with linen.intercept_methods(_intercept):
+            return apply({**variables, "batch_stats": state}, *args, mutable="batch_stats", **kwargs)[1]["batch_stats"]
 
-    for args in each_batch(batches, progress):
-        state = count(variables, state, *args)
-    new = traverse_util.flatten_dict(state)
-    for key in ((*path, name) for path in layers for name in ("mean", "var")):
-        old[key] = jnp.where(new[*key[:-1], "tally"] > 0, new[key], old[key])
+    def count(*args: object) -> None:
+        nonlocal state
+        state = step(variables, state, *args)
+
+    recalibration.for_each_batch(count, batches, progress)
+    new, changed = traverse_util.flatten_dict(state), []
+    left_alone = {path_name(path[:-1]): recalibration.WHITENING for path in old if path[-1] == "matrix"}
+    for path in layers:
+        measured = recalibration.measured(new[*path, "tally"])
+        for key in ((*path, "mean"), (*path, "var")):
+            old[key] = jnp.where(measured, new[key], old[key])
+        if measured.any():
+            changed.append(path_name(path))
+        if reason := recalibration.what_is_missing(new[*path, "tally"]):
+            left_alone[path_name(path)] = reason
+    report(Report("recalibrate", changed, left_alone))
     return {**variables, "batch_stats": traverse_util.unflatten_dict(old)}

@@ -12,6 +12,7 @@ from flax.typing import Initializer, PromoteDtypeFn
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxnorm._arrays.compiled import AtLeastOne, NonNegative
 from jaxnorm._arrays.errors import called_as
 from jaxnorm._arrays.inputs import Data
 from jaxnorm._functions.decorrelated import Method, Whitening, identities
@@ -63,8 +64,8 @@ class BatchNorm(RunningNorm, nnx.BatchNorm):
     unbiased: bool = False
     ghost_batch_size: int | None = None
     renorm: bool = False
-    r_max: float | Array = 3.0
-    d_max: float | Array = 5.0
+    r_max: AtLeastOne = 3.0
+    d_max: NonNegative = 5.0
 
     def __init__(
         self,
@@ -91,8 +92,8 @@ class BatchNorm(RunningNorm, nnx.BatchNorm):
         unbiased: bool = False,
         ghost_batch_size: int | None = None,
         renorm: bool = False,
-        r_max: float | Array = 3.0,
-        d_max: float | Array = 5.0,
+        r_max: AtLeastOne = 3.0,
+        d_max: NonNegative = 5.0,
     ) -> None:
         super().__init__(
             num_features,

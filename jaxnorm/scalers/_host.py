@@ -1,87 +1,50 @@
 """Passes over host data, in float64 and a chunk at a time, so that 64-bit values keep their precision."""
 
 import functools
+import logging
 import math
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Any
 
-import numba
 import numpy as np
-from numba.extending import overload
 
 from jaxnorm._arrays.axes import Axes, others
 from jaxnorm._math.merging import recentred
-from jaxnorm._numba import cached
 
 _CHUNK = 1 << 19  # elements
-_LINE = 512  # short rows are joined into lines of about this length, so that the loops vectorize
 
 
 @functools.cache
-def _kernel(function: Callable[..., None], *dtypes: np.dtype) -> Any:
-    jit = functools.partial(numba.njit, nogil=True, error_model="numpy", fastmath={"contract"})
-    return cached(jit, function, "_".join(dtype.name for dtype in dtypes))
+def _inner_loops() -> Any:
+    """The two inner loops: compiled by Numba, or in NumPy where that cannot be imported."""
+    try:
+        from jaxnorm.scalers import _loops
+    except Exception as failure:
+        logging.getLogger("jaxnorm").warning("jaxnorm's scalers run slower, as Numba failed to import: %s", failure)
+        return SimpleNamespace(scan=_scan_in_numpy, affine=_affine_in_numpy)
+    return _loops
 
 
-def _minus(value: Any, high: float, low: float) -> float:
-    """value − (high + low) in float64. A 64-bit integer goes in two halves, as it may not fit."""
-    return float(np.longdouble(value) - high - low)
+def _scan_in_numpy(x: np.ndarray, weights: np.ndarray, sums: np.ndarray, extremes: np.ndarray) -> None:
+    if not len(x):
+        return
+    weight = ~np.isnan(x) * (weights[:, None] if len(weights) else 1.0)
+    seen = weight > 0
+    first = np.where(seen.any(0), x[seen.argmax(0), np.arange(x.shape[1])], 0)
+    x, sums[0] = np.where(seen, x, first), first
+    deviation = (x.astype(np.longdouble) - sums[0]).astype(np.float64)
+    sums[1:] = weight.sum(0), (weight * deviation).sum(0), (weight * deviation * deviation).sum(0)
+    extremes[:] = x.min(0), x.max(0)
 
 
-@overload(_minus, strict=False)
-def _compiled_minus(value: Any, high: Any, low: Any) -> Any:
-    if value in (numba.int64, numba.uint64):
-        bits, rest = value.cast_python_value(11), value.cast_python_value(2047)
-        return lambda value, high, low: (np.float64(value >> bits) * 2048 - high) + (np.float64(value & rest) - low)
-    return lambda value, high, low: (np.float64(value) - high) - low
-
-
-def _scan(x: Any, weights: Any, sums: Any, extremes: Any) -> None:
-    """Each column's origin, count, Σ(x − origin) and Σ(x − origin)², and its extremes, skipping NaN."""
-    columns, weighted = x.shape[1], len(weights) > 0
-    line = columns if weighted else columns * max(_LINE // columns, 1)
-    origin, count, shifts, squares = np.zeros(line), np.zeros(line), np.zeros(line), np.zeros(line)
-    least, most = np.zeros(line, x.dtype), np.zeros(line, x.dtype)
-    for j in range(columns):
-        for i in range(len(x)):
-            if x[i, j] == x[i, j] and not (weighted and weights[i] == 0):
-                sums[0, j], extremes[0, j], extremes[1, j] = x[i, j], x[i, j], x[i, j]
-                break
-        for k in range(j, line, columns):
-            origin[k], least[k], most[k] = sums[0, j], extremes[0, j], extremes[1, j]
-    flat = x.ravel()
-    for i in range(-(-len(flat) // line)):
-        values, weight = flat[i * line : (i + 1) * line], weights[i] if weighted else 1.0
-        for k in range(len(values) if weight > 0 else 0):
-            value = values[k]
-            deviation = _minus(value, origin[k], 0.0) if value == value else 0.0
-            count[k] += weight if value == value else 0.0
-            shifts[k] += weight * deviation
-            squares[k] += weight * deviation * deviation
-            least[k] = value if value < least[k] else least[k]
-            most[k] = value if value > most[k] else most[k]
-    for j in range(columns):
-        for k in range(j, line, columns):
-            sums[1, j], sums[2, j], sums[3, j] = sums[1, j] + count[k], sums[2, j] + shifts[k], sums[3, j] + squares[k]
-            extremes[0, j], extremes[1, j] = min(extremes[0, j], least[k]), max(extremes[1, j], most[k])
-
-
-def _affine(x: Any, terms: Any, shift: float, least: float, most: float, out: Any) -> None:
-    columns = x.shape[1]
-    line = columns * max(_LINE // columns, 1)
-    high, low, factor = np.empty(line), np.empty(line), np.empty(line)
-    for j in range(columns):
-        for k in range(j, line, columns):
-            high[k], low[k], factor[k] = terms[0, j], terms[1, j], terms[2, j]
-    flat, flat_out = x.ravel(), out.ravel()
-    for start in range(0, len(flat), line):
-        values, results = flat[start : start + line], flat_out[start : start + line]
-        for k in range(len(values)):
-            y = _minus(values[k], high[k], low[k]) * factor[k] + shift
-            y = least if y < least else y
-            results[k] = most if y > most else y
+def _affine_in_numpy(
+    x: np.ndarray, terms: np.ndarray, shift: float, least: float, most: float, out: np.ndarray
+) -> None:
+    high, low, factor = terms
+    out[...] = np.clip((x.astype(np.longdouble) - high - low) * factor + shift, least, most)
 
 
 def as_rows(x: np.ndarray, axes: Axes) -> np.ndarray:
@@ -139,7 +102,7 @@ def summarize(rows: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     def scan(part: slice) -> np.ndarray:
         chunk = plain(rows[part])
         sums, extremes = np.zeros((4, rows.shape[1])), np.zeros((2, rows.shape[1]), chunk.dtype)
-        _kernel(_scan, chunk.dtype)(chunk, _UNWEIGHTED if weights is None else plain(weights[part]), sums, extremes)
+        _inner_loops().scan(chunk, _UNWEIGHTED if weights is None else plain(weights[part]), sums, extremes)
         return np.concatenate([sums, extremes], dtype=np.longdouble)
 
     first, *rest = in_parallel(scan, chunks(rows))
@@ -204,7 +167,7 @@ def affine(
 ) -> np.ndarray:
     """out = (chunk − center) · factor + shift, clipped."""
     chunk = plain(chunk)
-    _kernel(_affine, chunk.dtype, out.dtype)(chunk, terms, float(shift), float(least), float(most), out)
+    _inner_loops().affine(chunk, terms, float(shift), float(least), float(most), out)
     return out
 
 

@@ -6,8 +6,9 @@ import os
 import platform
 import sys
 import threading
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from importlib import resources
+from importlib.resources.abc import Traversable
 from typing import NamedTuple
 
 import jax
@@ -56,11 +57,19 @@ def check_support(x: np.dtype, y: np.dtype) -> None:
         raise Unsupported("this processor cannot convert float16")
 
 
+def _source_files(folder: Traversable) -> Iterator[Traversable]:
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.is_dir():
+            yield from _source_files(entry)
+        elif entry.name.endswith(".py"):
+            yield entry
+
+
 @functools.cache
 def _sources() -> bytes:
-    """All code that can end up in a kernel."""
-    folders = Path(_math.__file__).parent, Path(__file__).parent
-    return b"".join(file.read_bytes() for folder in folders for file in sorted(folder.rglob("*.py")))
+    """All code that can end up in a kernel. The package may lie in a zip file."""
+    folders = resources.files(_math), resources.files(__package__)
+    return b"".join(file.read_bytes() for folder in folders for file in _source_files(folder))
 
 
 def _digest(variant: Variant | None) -> int:

@@ -5,7 +5,7 @@ All arrangements give the same values up to rounding, and any of them can run on
 
 import functools
 
-from jax import Array
+from jax import Array, lax
 
 from jaxnorm._kernels.backend import Site, Traced
 from jaxnorm._kernels.xla import cpu, general, gpu, gpu_rows
@@ -46,4 +46,9 @@ def local_response_forward(window: Window, x: Array, site: Site) -> Traced[Array
 
 
 def local_response_backward(window: Window, at: Linearized, site: Site) -> Traced[Array]:
-    return Traced(local_response.backward(window, at), _DESCRIPTION)
+    if not _is_gpu(site):
+        return Traced(local_response.backward(window, at), _DESCRIPTION)
+    # A GPU does better to compute s^−β anew in each pass, and to store only the pressures.
+    at = lax.optimization_barrier(at)
+    at, pressures = lax.optimization_barrier((at, local_response.pressures_at(window, at)))
+    return Traced(local_response.finish_backward(window, at, pressures), _DESCRIPTION)

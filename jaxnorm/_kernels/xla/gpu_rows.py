@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorm._arrays.axes import is_static, size_of
-from jaxnorm._arrays.dtypes import wide_dtype, widen
+from jaxnorm._arrays.dtypes import narrow, wide_dtype, widen
 from jaxnorm._kernels.xla import general
 from jaxnorm._kernels.xla.general import Strategy
 from jaxnorm._kernels.xla.gpu import rows_in_a_block
@@ -105,7 +105,8 @@ def _element(spec: Spec, operands: Inputs | Saved, x: Array) -> Element[Array]:
 def _forward(spec: Spec, inputs: Inputs, strategy: Strategy) -> Outputs:
     outputs = general.forward(spec._replace(dtype=None), inputs, strategy)
     x = inputs.x if outputs.summed is None else outputs.summed
-    return outputs._replace(y=_element(spec, inputs, x).output().astype(spec.dtype))
+    assert spec.dtype is not None
+    return outputs._replace(y=narrow(_element(spec, inputs, x).output(), spec.dtype))
 
 
 def _read_again(operands: BackwardInputs, sums: Out) -> tuple[BackwardInputs, Out]:
@@ -119,7 +120,7 @@ def _backward_from_sums(spec: Spec, operands: BackwardInputs, strategy: Strategy
 
     With d = x − pivot, Σ g · x̂ is (Σ g · d − mean(d) · Σ g) / σ, so it need not wait for the statistics.
     """
-    x, epsilon, scale, _, mask, _ = operands.saved
+    x, epsilon, scale, mask = operands.saved.x, operands.saved.epsilon, operands.saved.scale, operands.saved.mask
     assert epsilon is not None
     pivot = pivot_of(x, spec.axes, mask, may_slice=not strategy.partitioned) if spec.center else None
     deviation, g = general.centred_on(x, pivot), widen(operands.dy) * (1 if scale is None else scale)

@@ -29,6 +29,7 @@ ARRAY = _struct(dtype=_ENUM, size=_WORD, data=_WORD)
 EXTENSION = _struct("struct_size", type=_ENUM, next=_WORD, metadata=_WORD)
 METADATA = _struct("struct_size", api_version=VERSION, traits=np.uint32)
 ERROR_ARGS = _struct(*_HEAD, "message", errc=_ENUM)
+DESTROY_ARGS = _struct(*_HEAD, "error")
 SCHEDULE_ARGS = _struct(*_HEAD, "ctx", "task", "data")
 THREADS_ARGS = _struct(*_HEAD, "ctx", "num_threads")
 API = _struct(
@@ -36,7 +37,9 @@ API = _struct(
     api_version=VERSION,
     internal_api=_WORD,
     XLA_FFI_Error_Create=_WORD,
-    **{f"unused_{i}": _WORD for i in range(10)},
+    unused=_WORD,
+    XLA_FFI_Error_Destroy=_WORD,
+    **{f"unused_{i}": _WORD for i in range(8)},
     XLA_FFI_ThreadPool_Schedule=_WORD,
     XLA_FFI_ThreadPool_NumThreads=_WORD,
 )

@@ -75,7 +75,7 @@ _OWNERS, _WORKERS, _NEXT, _DONE = _offset("owners"), _offset("workers"), _offset
 _REQUEST, _CALL, _JOB_SIZE, _PLAN_WORDS = _offset("request"), _offset("plan"), _JOB.itemsize, len(Plan._fields)
 _SCHEDULE_SIZE, _THREADS_SIZE = abi.SCHEDULE_ARGS.itemsize, abi.THREADS_ARGS.itemsize
 _ERROR_SIZE, _VERSION_SIZE = abi.ERROR_ARGS.itemsize, abi.VERSION.itemsize
-_CACHE_LINE = 64
+_DESTROY_SIZE, _CACHE_LINE = abi.DESTROY_ARGS.itemsize, 64
 
 Directory = numba.from_dtype(DIRECTORY)
 Job = numba.from_dtype(_JOB)
@@ -87,6 +87,7 @@ Array = numba.from_dtype(abi.ARRAY)
 Extension = numba.from_dtype(abi.EXTENSION)
 Metadata = numba.from_dtype(abi.METADATA)
 Error = numba.from_dtype(abi.ERROR_ARGS)
+Destroy = numba.from_dtype(abi.DESTROY_ARGS)
 Threads = numba.from_dtype(abi.THREADS_ARGS)
 
 
@@ -107,6 +108,17 @@ def _error(api: Llvm, code: int, message: int) -> int:
     error = pointer(address, Error)
     error.struct_size, error.message, error.errc = _ERROR_SIZE, message, code
     return invoke(api.XLA_FFI_Error_Create, (address,))
+
+
+@inlined
+def _failed(api: Llvm, error: int) -> bool:
+    """Whether a call into XLA returned an error, which is then freed. The job needs no helpers, and goes on."""
+    if error:
+        address = stack()
+        request = pointer(address, Destroy)
+        request.struct_size, request.error = _DESTROY_SIZE, error
+        invoke(api.XLA_FFI_Error_Destroy, (address,))
+    return error != 0
 
 
 @inlined
@@ -149,7 +161,9 @@ def _pool_size(frame: Llvm) -> int:
     address = stack()
     request = pointer(address, Threads)
     request.struct_size, request.ctx, request.num_threads = _THREADS_SIZE, frame.ctx, address + _THREADS_SIZE
-    invoke(pointer(frame.api, Api).XLA_FFI_ThreadPool_NumThreads, (address,))
+    api = pointer(frame.api, Api)
+    if _failed(api, invoke(api.XLA_FFI_ThreadPool_NumThreads, (address,))):
+        return 1
     return max(pointer(request.num_threads, int64)[0], 1)
 
 
@@ -216,7 +230,8 @@ def handler(frame_address: int) -> int:
     request.struct_size, request.extension_start = _SCHEDULE_SIZE, 0
     request.ctx, request.task, request.data = frame.ctx, directory.task, address
     for _ in range(threads - 1):
-        invoke(api.XLA_FFI_ThreadPool_Schedule, (address + _REQUEST,))
+        if _failed(api, invoke(api.XLA_FFI_ThreadPool_Schedule, (address + _REQUEST,))):
+            _release(address)  # This is the share of the helper that will not come.
     if threads > 1:
         directory.calls_without_yield = let_helpers_leave(directory.calls_without_yield)
     invoke(directory.task, (address + 1,))

@@ -1,5 +1,6 @@
 """What the bridge needs from the processor and the operating system, callable from compiled code."""
 
+import mmap
 import sys
 
 from llvmlite import ir
@@ -19,7 +20,10 @@ _getaffinity, _setaffinity = (
     types.ExternalFunction(f"sched_{verb}affinity", types.int32(types.int32, int64, int64)) for verb in ("get", "set")
 )
 _clock = types.ExternalFunction("clock_gettime", types.int32(types.int32, int64))
-_HUGE_PAGE, _MADV_HUGEPAGE, _CLOCK_MONOTONIC = 2 << 20, 14, 1
+_prctl = types.ExternalFunction("prctl", types.int32(types.int32))
+_PAGE, _HUGE_PAGE = mmap.PAGESIZE, 2 << 20
+_MADV_HUGEPAGE, _CLOCK_MONOTONIC, _PR_GET_SECCOMP = 14, 1, 21
+_MASK_WORDS = 16  # An affinity mask of this many words fills what `stack` gives.
 _usleep = types.ExternalFunction("usleep", types.int32(types.int32))
 _yield = types.ExternalFunction("sched_yield", types.int32())
 
@@ -80,16 +84,37 @@ def wait(counter: int, count: int) -> None:
 
 
 @inlined
+def _same_cores(a: int, b: int) -> bool:
+    same = True
+    for word in range(_MASK_WORDS):
+        same &= pointer(a, int64)[word] == pointer(b, int64)[word]
+    return same
+
+
+@inlined
 def leave(core: int) -> None:
-    """Move this thread off `core`, if it is there, and leave its affinity as it was."""
-    if _LINUX and 0 <= core < 1024 and _getcpu() == core:
-        mask = stack()
-        if _getaffinity(0, 128, mask) == 0:
-            words, bit = pointer(mask, int64), 1 << core % 64
-            words[core // 64] &= ~bit
-            if _setaffinity(0, 128, mask) == 0:
-                words[core // 64] |= bit
-                _setaffinity(0, 128, mask)
+    """Move this thread off `core`, if it is there, and leave its affinity as it was.
+
+    A thread under a seccomp filter stays, as the filter may kill the process for changing an affinity.
+    """
+    if not (_LINUX and 0 <= core < 64 * _MASK_WORDS and _getcpu() == core and _prctl(_PR_GET_SECCOMP) == 0):
+        return
+    size, original, changed = 8 * _MASK_WORDS, stack(), stack()
+    if _getaffinity(0, size, original) != 0:
+        return
+    words = pointer(changed, int64)
+    for word in range(_MASK_WORDS):
+        words[word] = pointer(original, int64)[word]
+    words[core // 64] &= ~(1 << core % 64)
+    if _setaffinity(0, size, changed) != 0:
+        return
+    # Linux remembers the mask that a thread asked for. Asking for every core lets it follow a cpuset
+    # that grows later. Only a thread that had been limited to fewer than its cpuset asks for those again.
+    for word in range(_MASK_WORDS):
+        words[word] = -1
+    _setaffinity(0, size, changed)
+    if _getaffinity(0, size, changed) != 0 or not _same_cores(original, changed):
+        _setaffinity(0, size, original)
 
 
 @inlined
@@ -114,9 +139,24 @@ def let_helpers_leave(calls_without_yield: int) -> int:
 
 
 @inlined
+def _is_a_mapping_of_its_own(address: int, size: int) -> bool:
+    """Whether glibc mapped this block apart, so that freeing it also ends any advice about its pages.
+
+    The two words before such a block hold its distance from the start of the mapping, and its length
+    with the flag 2. They are read only where they lie on the block's own first page.
+    """
+    if address % _PAGE < 16:
+        return False
+    header = pointer(address - 16, int64)
+    before, length = header[0], header[1]
+    return length & 7 == 2 and before == address % _PAGE - 16 and length > size and (before + length - 2) % _PAGE == 0
+
+
+@inlined
 def ask_for_huge_pages(address: int, size: int) -> None:
-    start = (address + _HUGE_PAGE - 1) & -_HUGE_PAGE
-    _madvise(start, ((address + size) & -_HUGE_PAGE) - start, _MADV_HUGEPAGE)
+    if _is_a_mapping_of_its_own(address, size):
+        start = (address + _HUGE_PAGE - 1) & -_HUGE_PAGE
+        _madvise(start, ((address + size) & -_HUGE_PAGE) - start, _MADV_HUGEPAGE)
 
 
 @inlined

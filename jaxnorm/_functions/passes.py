@@ -1,0 +1,113 @@
+"""Run the forward primitive on sets that it cannot take as they are: across devices, in groups, or in pieces."""
+
+from collections.abc import Callable
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxnorm._arrays import sharding
+from jaxnorm._arrays.axes import only
+from jaxnorm._arrays.pieces import Pieces, centre
+from jaxnorm._math.collectives import Devices
+from jaxnorm._math.merging import pool
+from jaxnorm._math.operands import Inputs, Outputs, Spec, Statistics
+from jaxnorm._primitives.across import in_two_passes
+from jaxnorm._primitives.norm import forward
+
+
+def run(spec: Spec, inputs: Inputs, devices: Devices) -> Outputs:
+    """The forward pass, with statistics over the devices that the sets span."""
+    if devices.axis_name is None or spec.given:
+        return forward(spec, inputs)
+    return in_two_passes(forward, spec, inputs, devices)
+
+
+def _run_grouped(spec: Spec, inputs: Inputs, devices: Devices, axis: int, groups: int) -> Outputs:
+    """The channel `axis` is reshaped into (groups, their size), and each set also spans the second of these."""
+    channels = inputs.x.shape[axis]
+
+    def split(value: Array) -> Array:
+        halves = (groups, channels // groups) if value.shape[axis] == channels else (1, 1)
+        return value.reshape(*value.shape[:axis], *halves, *value.shape[axis + 1 :])
+
+    def join(value: Array) -> Array:
+        before, after = value.shape[:axis], value.shape[axis + 2 :]
+        if value.shape[axis + 1] == 1:  # A statistic is repeated for each channel of its group.
+            value = jnp.broadcast_to(
+                value, (*before, groups, channels // groups, *after), out_sharding=jax.typeof(value).sharding
+            )
+        return value.reshape(*before, channels, *after)
+
+    axes = tuple(sorted([i + (i > axis) for i in spec.axes] + [axis + 1]))
+    return jax.tree.map(join, run(spec._replace(axes=axes), jax.tree.map(split, inputs), devices))
+
+
+class _GroupsOfChannels(NamedTuple):
+    """Each channel's set reaches over the other channels of its group, and over the devices."""
+
+    owns: Array  # For each group on a new first axis, which channels it has.
+    axis: int
+    devices: Devices
+
+    def _to_channels(self, by_group: Array) -> Array:
+        return jnp.where(self.owns, by_group, 0).sum(0)
+
+    def merge(self, own: Statistics) -> Statistics:
+        by_group = self.devices.merge(pool(jax.tree.map(lambda field: field[None], own), self.axis + 1, self.owns))
+        return jax.tree.map(self._to_channels, by_group)
+
+    def sum(self, own: Array) -> Array:
+        by_group = jax.vmap(lambda term: jnp.where(self.owns, term[None], 0).sum(self.axis + 1, keepdims=True))(own)
+        return jax.vmap(self._to_channels)(self.devices.sum(by_group))
+
+
+def _run_by_channel(spec: Spec, inputs: Inputs, devices: Devices, axis: int, groups: int) -> Outputs:
+    """Group norm without a reshape of x, which would gather groups that straddle devices."""
+    x, channels = inputs.x, inputs.x.shape[axis]
+    membership = np.arange(channels) // (channels // groups) == np.arange(groups)[:, None]
+    owns = jnp.stack([sharding.shard_like(jnp.reshape(row, only(x.shape, (axis,))), x) for row in membership])
+    return in_two_passes(forward, spec, inputs, _GroupsOfChannels(owns, axis, devices))
+
+
+def run_in_groups(spec: Spec, inputs: Inputs, devices: Devices, axis: int, groups: int) -> Outputs:
+    """Each set also spans one of `groups` stretches of the channel `axis`. The statistics come by channel."""
+    cut = sharding.may_cut_groups(jax.typeof(inputs.x), axis, groups)
+    return (_run_by_channel if cut else _run_grouped)(spec, inputs, devices, axis, groups)
+
+
+def run_in_pieces(run: Callable[[Spec, Inputs], Outputs], spec: Spec, inputs: Inputs, x: Pieces) -> Outputs:
+    """`run`, with the digits that rounding took from `inputs.x`. They matter only once a mean is subtracted."""
+    if not x.lower or not spec.center or spec.adds_residual:
+        return run(spec, inputs)
+    x, given = jax.tree.map(lambda piece: piece.astype(inputs.x.dtype), x), inputs.statistics
+    if given is not None:
+        parts = iter((given.mean, given.remainder))
+        near = centre(x, lambda _: cast(Array, next(parts))).near
+        return run(
+            spec,
+            inputs._replace(
+                x=near,
+                statistics=given._replace(
+                    mean=_change_of(given.mean), remainder=next(parts, _change_of(given.remainder))
+                ),
+            ),
+        )
+
+    def mean_of(value: Array) -> Array:
+        measuring = spec._replace(dtype=None, activation=None, implementation="xla")
+        return cast(Array, cast(Statistics, run(measuring, Inputs(value, mask=inputs.mask)).statistics).mean)
+
+    centred = centre(x, mean_of)
+    outputs = run(spec, inputs._replace(x=centred.near))
+    found = outputs.statistics
+    assert found is not None and found.mean is not None and found.remainder is not None
+    remainder = centred.second + (found.mean + found.remainder)
+    return outputs._replace(statistics=found._replace(mean=centred.first, remainder=remainder))
+
+
+def _change_of(value: Array | None) -> Array | None:
+    """0, with the derivative of a part of the mean that has already been subtracted."""
+    return None if value is None else value - jax.lax.stop_gradient(value)
