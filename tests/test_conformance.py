@@ -121,7 +121,8 @@ def test_returned_statistics_and_their_gradients(implementation):
 def test_moments_merge_as_one_set():
     x = 1e3 + normal(50, 3)
     merged = jn.moments(x[:7], axis=0).merge(jn.moments(x[:0], axis=0)).merge(jn.moments(x[7:], axis=0))
-    assert_close(merged, jn.Moments(np.float64(x).mean(0), np.float64(x).var(0), [50] * 3), 1e-4)
+    want = np.float64(x).mean(0), np.float64(x).var(0), np.full(3, 50)
+    assert_close((merged.mean, merged.var, merged.count), want, 1e-4)
 
 
 @pytest.mark.parametrize(

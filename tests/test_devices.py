@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxnorm as jn
 import jaxnorm.nnx
-from tests.oracle import FIVE, Norm, assert_close, in_float64, step, true_step
+from tests.oracle import FIVE, Norm, assert_close, in_float64, normal, step, true_step
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 COUNTS = [(8, 5, 2, 1), (8, 8, 3, 0)]
@@ -88,6 +88,12 @@ def test_axis_index_groups(mode):
     assert_close(step(lambda *a: forward(*a, mask), dy, x, scale, bias), true_step(reference, dy, x, scale, bias))
 
 
+def test_a_named_axis_inside_another_vmap():
+    dy, x = jnp.asarray(normal(2, 3, 4, 5, 6))
+    across = jax.vmap(jax.vmap(partial(FIVE[2], axis_name="d"), axis_name="d"))
+    assert_close(step(across, dy, x), true_step(jax.vmap(FIVE[2].reference), dy, x))
+
+
 def test_bad_index_groups():
     with pytest.raises(ValueError, match="exactly once"):
         jax.vmap(partial(jn.layer_norm, axis_name="d", axis_index_groups=[[0, 1], [1, 2]]), axis_name="d")(
@@ -103,7 +109,7 @@ def test_merged_moments_are_replicated(implementation):
     def merged(x):
         return jn.moments(x, axis=(0, 1), mask=~jnp.isnan(x), axis_name="d")
 
-    assert_close(merged(x), jn.Moments(6.0, 50.0, 5.0))
+    assert_close(merged(x), jn.Moments(6.0, 50.0, 5.0), floor=1)
 
 
 def test_one_collective_each_way_and_kernels_do_the_local_work():

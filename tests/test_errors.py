@@ -49,7 +49,7 @@ KEY = jax.random.key(0)
         (lambda: jn.layer_norm(X, dtype=int), ValueError, "floating"),
         (lambda: jn.layer_norm(X, activation="tanh"), ValueError, "'tanh'.*relu"),
         (lambda: jn.layer_norm(X, eps=1), TypeError, "unexpected keyword argument 'eps'"),
-        (lambda: jn.layer_norm(X, mask=X[:, :2]), ValueError, "mask.*does not broadcast"),
+        (lambda: jn.layer_norm(X, mask=X[:, :2] > 0), ValueError, "mask.*does not broadcast"),
         (lambda: jn.use_implementation("cuda"), ValueError, "'cuda'.*'gpu'"),
     ],
 )

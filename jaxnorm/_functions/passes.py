@@ -48,28 +48,30 @@ def _run_grouped(spec: Spec, inputs: Inputs, devices: Devices, axis: int, groups
 class _GroupsOfChannels(NamedTuple):
     """Each channel's set reaches over the other channels of its group, and over the devices."""
 
-    owns: Array  # For each group on a new first axis, which channels it has.
-    axis: int
     devices: Devices
+    axis: int
+    groups: int
 
-    def _to_channels(self, by_group: Array) -> Array:
-        return jnp.where(self.owns, by_group, 0).sum(0)
+    def _owns(self, like: Array) -> Array:
+        """For each group on a new first axis, which channels it has."""
+        channels, shape = like.shape[self.axis], only(like.shape, (self.axis,))
+        membership = np.arange(channels) // (channels // self.groups) == np.arange(self.groups)[:, None]
+        return jnp.stack([sharding.shard_like(jnp.reshape(row, shape), like) for row in membership])
 
     def merge(self, own: Statistics) -> Statistics:
-        by_group = self.devices.merge(pool(jax.tree.map(lambda field: field[None], own), self.axis + 1, self.owns))
-        return jax.tree.map(self._to_channels, by_group)
+        owns = self._owns(own.var)
+        by_group = self.devices.merge(pool(jax.tree.map(lambda field: field[None], own), self.axis + 1, owns))
+        return jax.tree.map(lambda field: jnp.where(owns, field, 0).sum(0), by_group)
 
     def sum(self, own: Array) -> Array:
-        by_group = jax.vmap(lambda term: jnp.where(self.owns, term[None], 0).sum(self.axis + 1, keepdims=True))(own)
-        return jax.vmap(self._to_channels)(self.devices.sum(by_group))
+        owns = self._owns(own[0])[:, None]
+        by_group = self.devices.sum(jnp.where(owns, own[None], 0).sum(self.axis + 2, keepdims=True))
+        return jnp.where(owns, by_group, 0).sum(0)
 
 
 def _run_by_channel(spec: Spec, inputs: Inputs, devices: Devices, axis: int, groups: int) -> Outputs:
     """Group norm without a reshape of x, which would gather groups that straddle devices."""
-    x, channels = inputs.x, inputs.x.shape[axis]
-    membership = np.arange(channels) // (channels // groups) == np.arange(groups)[:, None]
-    owns = jnp.stack([sharding.shard_like(jnp.reshape(row, only(x.shape, (axis,))), x) for row in membership])
-    return in_two_passes(forward, spec, inputs, _GroupsOfChannels(owns, axis, devices))
+    return in_two_passes(forward, spec, inputs, _GroupsOfChannels(devices, axis, groups))
 
 
 def run_in_groups(spec: Spec, inputs: Inputs, devices: Devices, axis: int, groups: int) -> Outputs:

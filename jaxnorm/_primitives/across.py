@@ -28,13 +28,18 @@ class Span(Protocol):
     def sum(self, own: Array) -> Array: ...
 
 
-@jax.custom_jvp
-def _only_its_change(value: Array) -> Array:
-    """0, with the derivative of `value`, which itself is never computed."""
-    return jnp.zeros_like(value)
+def _change_of_sum(span: Span, own: Array, zeros: Array) -> Array:
+    """`zeros`, with the derivative of `span.sum(own)`. The sum itself, and so its collective, is never computed.
 
+    `zeros` must vary over the same mapped axes as that sum, since `vmap` gives a value and its change one type.
+    """
 
-_only_its_change.defjvp(lambda primals, tangents: (_only_its_change(*primals), tangents[0]))
+    @jax.custom_jvp
+    def attach(own: Array, zeros: Array) -> Array:
+        return zeros
+
+    attach.defjvp(lambda primals, changes: (attach(*primals), vary_like(span.sum(changes[0]), primals[1])))
+    return attach(own, zeros)
 
 
 def _moving_with(
@@ -50,7 +55,8 @@ def _moving_with(
     unit = jnp.sqrt(jnp.where(spread > 0, spread, 1))
     x_hat = inside(deviation_of(x, fixed.mean, fixed.remainder), inputs.mask) / unit
     own = jnp.stack(sum_each([x_hat, square(x_hat).astype(x_hat.dtype)], spec.axes))
-    shift, growth = _only_its_change(span.sum(own)) / jnp.maximum(fixed.count, 1)[None]
+    zeros = jnp.stack([unit < 0] * 2).astype(own.dtype)
+    shift, growth = _change_of_sum(span, own, zeros) / jnp.maximum(fixed.count, 1)[None]
     growth = (growth - square(shift) if spec.center else growth).real
     mean = None if fixed.mean is None else fixed.mean + shift * unit
     # These two are cast as one array, so that their gradients share one collective.
