@@ -11,6 +11,7 @@ from jaxnorm._kernels.backend import Site, Traced
 from jaxnorm._kernels.xla import cpu, general, gpu, gpu_rows
 from jaxnorm._kernels.xla.general import Strategy
 from jaxnorm._math import local_response
+from jaxnorm._math.activations import ACTIVATIONS
 from jaxnorm._math.local_response import Linearized, Window
 from jaxnorm._math.operands import BackwardInputs, InputGradients, Inputs, Outputs, Spec
 from jaxnorm._math.sums import sum_each
@@ -26,7 +27,7 @@ def _strategy(spec: Spec, site: Site) -> Strategy:
     if _is_gpu(site):
         return gpu.strategy(site.partitioned, spec.activation is not None)
     if site.platform == "cpu":
-        return cpu.strategy(site.devices)
+        return cpu.strategy(site.devices, spec.activation is not None and ACTIVATIONS[spec.activation].costly)
     measure = functools.partial(general.measure, partitioned=site.partitioned)
     return Strategy(measure, by_channel=gpu.stored_sums, by_parameter=sum_each, partitioned=site.partitioned)
 

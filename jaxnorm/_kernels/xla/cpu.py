@@ -95,9 +95,16 @@ def _sums_of_shards(devices: int, terms: Sequence[Array], axes: Axes) -> list[Ar
     return sum_each(terms, axes)
 
 
-def strategy(devices: int) -> Strategy:
+def strategy(devices: int, costly_activation: bool) -> Strategy:
+    """Storing x̂ is faster than computing it twice under a costly activation, and on several devices."""
     if devices == 1:
-        return Strategy(_measure, by_channel=_folded_sums, by_parameter=sum_each, partitioned=False)
+        return Strategy(
+            _measure,
+            by_channel=_folded_sums,
+            by_parameter=sum_each,
+            partitioned=False,
+            recomputes=not costly_activation,
+        )
     summer = functools.partial(_sums_of_shards, devices)  # A branch would make all devices wait for each other.
     measure = functools.partial(general.measure, summer=summer, partitioned=True)
-    return Strategy(measure, summer, sum_each, partitioned=True)
+    return Strategy(measure, summer, sum_each, partitioned=True, recomputes=False)

@@ -24,6 +24,7 @@ class Strategy(NamedTuple):
     by_channel: Summer  # sums the backward pass's terms, for further sums to read
     by_parameter: Summer  # sums the terms of ∂ℓ/∂γ and ∂ℓ/∂β, in the pass that writes ∂ℓ/∂x
     partitioned: bool  # whether the compiler will split x over devices
+    recomputes: bool = True  # whether each pass computes x̂ anew, where the compiler would rather store it
 
 
 def centred_on(x: Array, pivot: Array | None) -> Array:
@@ -90,13 +91,16 @@ def parameter_gradients(spec: Spec, operands: BackwardInputs, summer: Summer) ->
 
 
 def backward(spec: Spec, operands: BackwardInputs, strategy: Strategy) -> InputGradients:
-    operands = unshared(operands)
+    def for_next_pass(operands: BackwardInputs) -> BackwardInputs:
+        return unshared(operands) if strategy.recomputes else operands
+
+    operands = for_next_pass(operands)
     saved, shared = operands.saved, norm.shared_axes(spec, operands.saved)
     if spec.given:
         return norm.backward(spec, operands, strategy.by_channel)
     if not is_static(saved.x.shape, shared) or size_of(saved.x.shape, shared) >= _FEWEST_SHARED:
         sums, parameters = norm.gradient_sums(spec, operands, strategy.by_channel)
-        operands = unshared(operands)
+        operands = for_next_pass(operands)
         if saved.mask is not None:  # ∂ℓ/∂β is then a third sum, which costs less in the second pass.
             parameters = parameters._replace(bias=parameter_gradients(spec, operands, strategy.by_parameter).bias)
     else:
@@ -106,6 +110,6 @@ def backward(spec: Spec, operands: BackwardInputs, strategy: Strategy) -> InputG
             sums = SetSums(*strategy.by_channel([g, g * element.x_hat], spec.axes))
         else:
             sums = SetSums(None, *strategy.by_channel([g * element.x_hat], spec.axes))
-        operands = unshared(operands)
+        operands = for_next_pass(operands)
         parameters = parameter_gradients(spec, operands, strategy.by_parameter)
     return norm.finish_backward(spec, operands, sums, parameters)
