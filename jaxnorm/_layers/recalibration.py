@@ -22,9 +22,8 @@ from jaxnorm._arrays.dtypes import widen
 from jaxnorm._arrays.inputs import Data
 from jaxnorm._functions.batch import batch_norm, unbiased_statistics
 from jaxnorm._functions.moments import Moments, moments, only_usable, statistics_of
-from jaxnorm._layers.shared import PassedOn, result_dtype, unflattened
+from jaxnorm._layers.shared import FlaxLayer, PassedOn, result_dtype, unflattened
 from jaxnorm._math.activations import ActivationName
-from jaxnorm._math.collectives import IndexGroups
 
 # This is part of jit's cache key, so a block that the model jits itself never reuses a trace from recalibration.
 recalibrating = jax.make_user_context(False)
@@ -32,19 +31,11 @@ recalibrating = jax.make_user_context(False)
 WHITENING = "only BatchNorm is recalibrated"
 
 
-class FlaxOptions(Protocol):
+class FlaxBatchNorm(FlaxLayer, Protocol):
     """The options that Flax's batch norms and ours have in common."""
 
     @property
     def axis(self) -> int: ...
-    @property
-    def epsilon(self) -> float | Array: ...
-    @property
-    def dtype(self) -> DTypeLike | None: ...
-    @property
-    def axis_name(self) -> Hashable: ...
-    @property
-    def axis_index_groups(self) -> IndexGroups | None: ...
 
 
 class AddedOptions(NamedTuple):
@@ -127,7 +118,7 @@ def _mapped(axis_name: Hashable) -> Hashable:
 
 
 def count_batch(
-    layer: FlaxOptions,
+    layer: FlaxBatchNorm,
     added: AddedOptions,
     x: Data,
     scale: Data | None,

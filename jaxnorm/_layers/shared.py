@@ -19,8 +19,8 @@ from jaxnorm._math.activations import ActivationName
 from jaxnorm._math.collectives import IndexGroups
 
 
-class Layer(Protocol):
-    """The options that every layer of both APIs has."""
+class FlaxLayer(Protocol):
+    """The options that every norm of Flax has, in both APIs."""
 
     @property
     def epsilon(self) -> float | Array: ...
@@ -30,6 +30,11 @@ class Layer(Protocol):
     def axis_name(self) -> Hashable: ...
     @property
     def axis_index_groups(self) -> IndexGroups | None: ...
+
+
+class Layer(FlaxLayer, Protocol):
+    """The options that every layer of ours has."""
+
     @property
     def activation(self) -> ActivationName | None: ...
 
