@@ -87,12 +87,10 @@ def test_huge_padding_reaches_no_gradient(implementation, norm, activation):
     assert_close(padded[1:], step(forward, dy * mask, x, scale, bias)[1:])
 
 
-@pytest.mark.parametrize("name", ["xla", "auto"])
-def test_long_sums_of_a_flat_image(name):
-    """A GPU's compiler splits long sums by itself, so its arrangement cannot be judged by a CPU's sums."""
-    x = jnp.broadcast_to(jnp.array([0.9, 0.2, 0.7, 0.1]), (1, 512, 512, 4))
-    with jn.use_implementation(name):
-        assert_close(Norm("group")(x), Norm("group").reference(np.float64(x), xp=np))
+@pytest.mark.parametrize("shape", [(1, 512, 512, 4), (2, 300_007, 4)])
+def test_long_sums_of_a_flat_image(every_formulation, shape):
+    x = jnp.broadcast_to(jnp.array([0.9, 0.2, 0.7, 0.1]), shape)
+    assert_close(Norm("group")(x), Norm("group").reference(np.float64(x), xp=np))
 
 
 def test_a_small_gradient_of_large_values_across_devices(implementation):

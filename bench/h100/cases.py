@@ -45,6 +45,7 @@ LAYERS = [
     Case("instance", (12, 160, 160, 128), BF16),
     Case("instance", (12, 96, 100, 100), first=True),
     Case("instance", (48, 1500, 384), BF16, mask="padding"),
+    Case("instance", (48, 1500, 384), BF16, mask="full"),
     Case("local", (128, 27, 27, 256)),
     # Short sets
     Case("batch", (128, 32768), BF16),

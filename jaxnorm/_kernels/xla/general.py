@@ -1,11 +1,13 @@
 """The passes over any axes. Each reads its large operands twice: once for its sums, and once for its result."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorm._arrays.axes import Axes, is_static, size_of
+from jaxnorm._arrays.axes import Axes, is_static, others, size_of
 from jaxnorm._arrays.dtypes import widen
 from jaxnorm._math import norm
 from jaxnorm._math.norm import Measure, SetSums
@@ -15,6 +17,8 @@ from jaxnorm._math.statistics import around, counted, square
 from jaxnorm._math.sums import Summer, inside, masks_whole_sets, means, sum_each
 
 _FEWEST_SHARED = 8  # Sums by channel are worth storing if each stands for this many elements.
+_LONGEST_COLUMN = 1 << 15  # A longer column may round too much when it is summed at once.
+_BLOCK = 1024
 
 
 class Strategy(NamedTuple):
@@ -25,6 +29,24 @@ class Strategy(NamedTuple):
     by_parameter: Summer  # sums the terms of ∂ℓ/∂γ and ∂ℓ/∂β, in the pass that writes ∂ℓ/∂x
     partitioned: bool  # whether the compiler will split x over devices
     recomputes: bool = True  # whether each pass computes x̂ anew, where the compiler would rather store it
+
+
+def in_two_steps(terms: Sequence[Array], axes: Axes) -> list[Array]:
+    """Sums of very long columns go through partial sums, so that they are accurate in whatever order a device adds."""
+    shape = terms[0].shape
+    rows = tuple(i for i in axes if i < max(others(len(shape), axes), default=-1))
+    adjacent = bool(rows) and rows == tuple(range(rows[0], rows[-1] + 1))
+    if not (adjacent and is_static(shape, tuple(range(len(shape)))) and size_of(shape, rows) > _LONGEST_COLUMN):
+        return sum_each(terms, axes)
+    before, after, size = shape[: rows[0]], shape[rows[-1] + 1 :], size_of(shape, rows)
+    blocks, padding = -(-size // _BLOCK), [(0, 0)] * len(before) + [(0, -size % _BLOCK)] + [(0, 0)] * len(after)
+
+    def partial_sums(term: Array) -> Array:
+        padded = jnp.pad(term.reshape(*before, size, *after), padding)
+        sums = lax.optimization_barrier(padded.reshape(*before, blocks, _BLOCK, *after).sum(len(before) + 1))
+        return sums.reshape(*before, blocks, *[1] * (len(rows) - 1), *after)
+
+    return sum_each(list(map(partial_sums, terms)), axes)
 
 
 def centred_on(x: Array, pivot: Array | None) -> Array:
@@ -48,8 +70,9 @@ def conclude(pivot: Array | None, moments: list[Array], x: Array, axes: Axes, ma
 
 
 def measure(
-    x: Array, axes: Axes, mask: Array | None, center: bool, *, summer: Summer = sum_each, partitioned: bool
+    x: Array, axes: Axes, mask: Array | None, center: bool, *, summer: Summer | None = None, partitioned: bool
 ) -> Statistics:
+    summer = summer or (sum_each if partitioned else in_two_steps)  # Blocks of rows would cut across shards.
     pivot = pivot_of(x, axes, mask, may_slice=not partitioned) if center else None
     members = None if masks_whole_sets(mask, axes) else mask  # Then it is enough to clear the empty sets afterwards.
     moments = means(moment_terms(centred_on(x, pivot), center, members), axes, members, summer)
