@@ -121,9 +121,25 @@ def test_every_other_function_lowers(platform):
         stats = jn.moments(x, axis=0).merge(jn.moments(x, axis=0, mask=x > 0))
         fits = [
             getattr(jn.scalers, name)
-            for name in ("zscore", "minmax", "meannorm", "maxabs", "robust", "log", "clip", "whiten")
+            for name in (
+                "zscore",
+                "minmax",
+                "meannorm",
+                "maxabs",
+                "robust",
+                "log",
+                "clip",
+                "whiten",
+                "quantile",
+                "power",
+            )
         ]
         results = [fit(x)(x) for fit in fits] + [jn.normalize(x, axis=(0, 1)), jn.batch_norm(x, stats=stats)]
+        results += [
+            jn.scalers.running(x[0]).update(x),
+            jn.scalers.whiten(x, method="pca"),
+            jn.scalers.robust(x).update(x),
+        ]
         results += [f(x) for f in (jn.unit_norm, jn.local_response_norm, jn.weight_norm, jn.weight_standardization)]
         results += [jn.add_layer_norm(x, x), jn.add_rms_norm(x, x), jn.backward.normalize(x, x, axis=0)]
         results += [jn.decorrelated_batch_norm(x, method=method) for method in ("zca", "newton")]

@@ -28,6 +28,9 @@ class _AtLeast(NamedTuple):
 NonNegative: TypeAlias = Annotated[float | Array, _AtLeast(0)]
 AtLeastOne: TypeAlias = Annotated[float | Array, _AtLeast(1)]
 
+# An input from which no mean is taken, so the digits that float32 has no room for do not matter.
+Rounded: TypeAlias = Annotated[Data, "rounded"]
+
 _SIMPLE = frozenset({type(None), bool, int, float, str})
 Reader = Callable[[object, str], object]
 
@@ -65,6 +68,7 @@ def _readers(function: Callable[..., object]) -> dict[str, Reader]:
     known: dict[object, Callable[..., object]] = {
         Data: as_input,
         Data | None: as_array,
+        Rounded: as_array,
         NonNegative: read_number,
         AtLeastOne: functools.partial(read_number, least=1),
     }

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-_LOW_BITS = 2047  # Without these, an integer fits the float of its own width.
+LOW_BITS = 2047  # Without these, an integer fits the float of its own width.
 
 
 class Pieces(NamedTuple):
@@ -32,7 +32,7 @@ def needs_pieces(dtype: np.dtype) -> bool:
 
 def split_on_host(array: np.ndarray) -> Pieces | np.ndarray:
     """Three float32 pieces, or the plain array if the first is exact."""
-    low = array & _LOW_BITS if array.dtype.kind in "iu" else 0
+    low = array & LOW_BITS if array.dtype.kind in "iu" else 0
     with np.errstate(invalid="ignore", over="ignore"):
         rounded = array.astype(np.float32)
         rest = np.where(np.isfinite(rounded), ((array - low).astype(np.float64) - rounded) + low, 0)
@@ -45,7 +45,7 @@ def split_on_host(array: np.ndarray) -> Pieces | np.ndarray:
 def split_on_device(x: Array) -> Pieces:
     if x.dtype.kind not in "iu" or x.dtype.itemsize < 4:
         return Pieces(x)
-    wide, low, rounded = f"float{8 * x.dtype.itemsize}", x & _LOW_BITS, x.astype(jnp.float32)
+    wide, low, rounded = f"float{8 * x.dtype.itemsize}", x & LOW_BITS, x.astype(jnp.float32)
     rest = ((x - low).astype(wide) - rounded.astype(wide)) + low.astype(wide)
     second = rest.astype(jnp.float32)
     return Pieces(

@@ -8,10 +8,9 @@ from jax import Array
 
 from jaxnorm._arrays.axes import Axes, Axis
 from jaxnorm._arrays.checks import Checks, numeric
-from jaxnorm._arrays.compiled import compiled
+from jaxnorm._arrays.compiled import Rounded, compiled
 from jaxnorm._arrays.dtypes import floating, widen
 from jaxnorm._arrays.errors import bad_value
-from jaxnorm._arrays.inputs import Data
 from jaxnorm._primitives.unit import to_unit_length
 
 
@@ -22,7 +21,7 @@ def vector_axes(x: Array, axis: Axis, order: float) -> Axes:
 
 
 @compiled
-def unit_norm(x: Data, *, axis: Axis = -1, ord: float = 2) -> Array:
+def unit_norm(x: Rounded, *, axis: Axis = -1, ord: float = 2) -> Array:
     """y = x / ‖x‖ over `axis`, in the L1, L2 or maximum norm: `ord` is 1, 2 or inf. A zero vector stays zero.
 
     >>> print(jn.unit_norm([3e20, 4e20]).round(3))

@@ -7,7 +7,7 @@ from jaxnorm._arrays.axes import Axes
 from jaxnorm._arrays.dtypes import widen
 from jaxnorm._math.operands import Statistics
 from jaxnorm._math.pivot import pivot_of, two_pass_pivot
-from jaxnorm._math.sums import inside, means, members, nan_if_infinite, rounded
+from jaxnorm._math.sums import Summer, inside, means, members, nan_if_infinite, rounded, sum_each
 
 
 def square(x: Array) -> Array:
@@ -36,7 +36,9 @@ def counted(statistics: Statistics, x: Array, axes: Axes, mask: Array | None) ->
     return statistics._replace(count=jnp.zeros_like(statistics.var) + members(x, axes, mask))
 
 
-def measure(x: Array, axes: Axes, mask: Array | None = None, center: bool = True) -> Statistics:
+def measure(
+    x: Array, axes: Axes, mask: Array | None = None, center: bool = True, summer: Summer = sum_each
+) -> Statistics:
     """Each set's mean and variance, or without `center` its mean square. A mask of floats holds weights.
 
     This form is safe to differentiate and to shard in any way. The XLA path has faster ones.
@@ -44,9 +46,9 @@ def measure(x: Array, axes: Axes, mask: Array | None = None, center: bool = True
     if center:
         pivot = pivot_of(x, axes, None) if mask is None else two_pass_pivot(x, axes, mask)
         deviation = inside(widen(x) - pivot, mask)
-        found = around(pivot, *means([deviation, square(deviation)], axes, mask))
+        found = around(pivot, *means([deviation, square(deviation)], axes, mask, summer))
     else:
-        found = Statistics(None, None, *means([square(inside(widen(x), mask))], axes, mask))
+        found = Statistics(None, None, *means([square(inside(widen(x), mask))], axes, mask, summer))
     # Without the barrier, XLA may join the subtractions of the mean and its remainder.
     return lax.optimization_barrier(settled(found if mask is None else counted(found, x, axes, mask)))
 

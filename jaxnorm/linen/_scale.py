@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import jax.numpy as jnp
 from flax import linen
 from jax import Array
 
-from jaxnorm._arrays.inputs import Data
 from jaxnorm.scalers import Scaler
-from jaxnorm.scalers._storage import form_of, from_arrays, to_arrays
+from jaxnorm.scalers._core.reading import Data
+from jaxnorm.scalers._core.storage import compacted, form_of, from_arrays, to_arrays
 
 
 class Scale(linen.Module):
     """Applies a fitted scaler, which `init` puts in the collection "scalers". `apply` reads only that.
 
     To refit, replace the layer's entry in the collection by `Scale.variables_of(new_scaler)`.
+    A call with `update=True` first takes x into the statistics, and needs `mutable=["scalers"]`.
+
+    Attributes:
+        axis_name: A mapped axis over which the data of an update is also spread.
     """
 
     scaler: Scaler
+    axis_name: Hashable = None
 
     @staticmethod
     def variables_of(scaler: Scaler) -> dict[str, dict[str, Array]]:
-        return {"state": {name: jnp.asarray(a) for name, a in to_arrays(scaler).items()}}
+        return {"state": {name: jnp.asarray(a) for name, a in to_arrays(compacted(scaler)).items()}}
 
     @linen.compact
-    def __call__(self, x: Data) -> Array:
+    def __call__(self, x: Data, *, update: bool = False) -> Array:
         if not self.is_initializing() and not self.has_variable("scalers", "state"):
             raise ValueError("Scale: the variables hold no scaler. Pass the collection 'scalers' along with 'params'.")
         state = self.variable("scalers", "state", lambda: self.variables_of(self.scaler)["state"])
-        return from_arrays(form_of(self.scaler), state.value)(x)
+        scaler = from_arrays(form_of(self.scaler), state.value)
+        if update and not self.is_initializing():
+            scaler = scaler.update(x, axis_name=self.axis_name)
+            state.value = self.variables_of(scaler)["state"]
+        return scaler(x)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxnorm._arrays.inputs import Data
 from jaxnorm.scalers import Scaler
-from jaxnorm.scalers._storage import form_of, from_arrays, to_arrays
+from jaxnorm.scalers._core.reading import Data
+from jaxnorm.scalers._core.storage import compacted, form_of, from_arrays, to_arrays
 
 
 class ScalerState(nnx.Variable):
@@ -29,7 +31,7 @@ class Scale(nnx.Module):
 
     def refit(self, scaler: Scaler) -> None:
         """Hold `scaler` from now on, in functions that are already jitted too."""
-        arrays = {name: jnp.asarray(a) for name, a in to_arrays(scaler).items()}
+        arrays = {name: jnp.asarray(a) for name, a in to_arrays(compacted(scaler)).items()}
         if getattr(self, "form", None) == form_of(scaler):
             for name, array in arrays.items():
                 self.state[name].set_value(array)
@@ -40,6 +42,10 @@ class Scale(nnx.Module):
     @property
     def scaler(self) -> Scaler:
         return from_arrays(self.form, {name: variable[...] for name, variable in self.state.items()})
+
+    def update(self, chunk: Data, *, axis_name: Hashable = None) -> None:
+        """Take `chunk` into the scaler's statistics. This also works under `nnx.jit` and `nnx.scan`."""
+        self.refit(self.scaler.update(chunk, axis_name=axis_name))
 
     def __call__(self, x: Data) -> Array:
         return self.scaler(x)

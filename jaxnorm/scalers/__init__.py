@@ -1,25 +1,43 @@
 """Feature scalers. Each function fits and returns a `Scaler`; `zscore` explains the shared arguments."""
 
-from jaxnorm.scalers._affine import maxabs, meannorm, minmax, robust, zscore
 from jaxnorm.scalers._chain import chain
-from jaxnorm.scalers._pointwise import clip, log
-from jaxnorm.scalers._scaler import Scaler
-from jaxnorm.scalers._sklearn import from_sklearn
-from jaxnorm.scalers._storage import load, save
+from jaxnorm.scalers._clip import clip
+from jaxnorm.scalers._columns import columns
+from jaxnorm.scalers._core import old_pickles  # noqa: F401
+from jaxnorm.scalers._core.scaler import Scaler
+from jaxnorm.scalers._core.storage import load, save
+from jaxnorm.scalers._from_sklearn import from_sklearn
+from jaxnorm.scalers._from_statistics import from_statistics
+from jaxnorm.scalers._log import log
+from jaxnorm.scalers._maxabs import maxabs
+from jaxnorm.scalers._meannorm import meannorm
+from jaxnorm.scalers._minmax import minmax
+from jaxnorm.scalers._power import power
+from jaxnorm.scalers._quantile import quantile
+from jaxnorm.scalers._robust import robust
+from jaxnorm.scalers._running import running
+from jaxnorm.scalers._to_sklearn import to_sklearn
 from jaxnorm.scalers._whiten import whiten
+from jaxnorm.scalers._zscore import zscore
 
 __all__ = [
     "Scaler",
     "chain",
     "clip",
+    "columns",
     "from_sklearn",
+    "from_statistics",
     "load",
     "log",
     "maxabs",
     "meannorm",
     "minmax",
+    "power",
+    "quantile",
     "robust",
+    "running",
     "save",
+    "to_sklearn",
     "whiten",
     "zscore",
 ]

@@ -1,88 +1,89 @@
 """Several scalers, each fitted on the output of the one before."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any, Self
+from __future__ import annotations
 
-import jax
-import numpy as np
+from collections.abc import Hashable
+from typing import Self, cast
+
 from jax import Array
 
-from jaxnorm.scalers._pointwise import Log
-from jaxnorm.scalers._scaler import Scaler, result_dtype
-from jaxnorm.scalers._table import Data, is_sparse
+from jaxnorm.scalers._core.composite import Composite, Fit, fitted_by
+from jaxnorm.scalers._core.precise import Real
+from jaxnorm.scalers._core.reading import Data, Reading, handed_on, is_sparse
+from jaxnorm.scalers._core.scaler import Scaler
+from jaxnorm.scalers._core.table import Names
+
+_FIXED = ("log", "log1p", "signed_log", "clip", "from_statistics")  # More data does not change what these do.
 
 
-def _pass_on(step: Scaler, x: Data) -> Any:
-    """A step's output at the precision of its input, so that the next step still sees all of a timestamp."""
-    if is_sparse(x) or isinstance(step, Chain):
-        return step(x)
-    x, shape = step._read(x)
-    wide = isinstance(x, np.ndarray) and (x.itemsize == 8 or x.dtype.kind in "iu")
-    return step._transform(x, np.dtype(np.float64) if wide else np.promote_types(result_dtype(x), np.float32)).reshape(
-        shape
-    )
+def _pass_on(step: Scaler, x: Data | Reading) -> Data | Reading:
+    return step(cast(Data, x)) if is_sparse(x) else step._transform(x, inverse=False, final=False)
 
 
-class Chain(Scaler, kinds=("chain",)):
-    @property
-    def steps(self) -> tuple[Scaler, ...]:
-        return tuple(self.state["steps"])
-
-    @property
-    def statistics(self) -> dict[str, Any]:
-        return {f"{i}.{name}": a for i, step in enumerate(self.steps) for name, a in step.statistics.items()}
-
+class Chain(Composite, kinds=["chain"]):
     @classmethod
     def from_steps(cls, *steps: Scaler) -> Self:
         flat = [part for step in steps for part in (step.steps if isinstance(step, Chain) else [step])]
         return cls("chain", flat[0].table, {"steps": flat})
 
-    def _before_last(self, x: Data) -> Any:
-        for step in self.steps[:-1]:
-            x = _pass_on(step, x)
-        return x
+    def _transform(self, x: Data | Reading, *, inverse: bool, final: bool) -> Reading:
+        *first, last = self.steps[::-1] if inverse else self.steps
+        for step in first:
+            x = step._transform(x, inverse=inverse, final=False)
+        return last._transform(x, inverse=inverse, final=final)
 
     def __call__(self, x: Data) -> Array:
-        y = self.steps[-1](self._before_last(x))
-        if is_sparse(y):
-            return y
-        return y.astype(result_dtype(x)) if isinstance(x, np.ndarray | jax.Array) else y
+        if not is_sparse(x):
+            return super().__call__(x)
+        for step in self.steps:
+            x = step(x)
+        return cast(Array, x)
 
-    def inverse(self, y: Data) -> Any:
+    def inverse(self, y: Data) -> Real:
+        if not is_sparse(y):
+            return super().inverse(y)
         for step in reversed(self.steps):
             y = step.inverse(y)
-        return y
+        return cast(Real, y)
+
+    def _output_position(self, position: int) -> int:
+        for step in self.steps:
+            position = step._output_position(position)
+        return position
+
+    def _outputs(self, names: Names) -> Names:
+        for step in self.steps:
+            names = step._outputs(names)
+        return names
+
+    def _invert_column(self, y: Reading, position: int, final: bool) -> Reading:
+        first, *rest = self.steps
+        if rest:
+            y = self.from_steps(*rest)._invert_column(y, first._output_position(position), False)
+        return first._invert_column(y, position, final)
 
     def _check_mergeable(self) -> None:
         for step in self.steps[:-1]:
-            if not isinstance(step, Log) and step.kind != "clip":
+            if step.kind not in _FIXED:
                 raise ValueError(
                     f"chain: more data would change {step.kind}, and with it what the later steps were fitted on. "
-                    "Only log and clip with fixed bounds may come before the last step. Stream the data once a step."
+                    "Fit the first scaler on all chunks, then the next on its output."
                 )
 
-    def update(self, chunk: Data, *, weights: Data = None, **options: Any) -> Self:
+    def update(self, chunk: Data, *, weights: Data | None = None, axis_name: Hashable = None) -> Self:
         self._check_mergeable()
-        steps = []
+        steps, x = [], cast(Data | Reading, chunk)
         for step in self.steps[:-1]:
-            steps.append(step.update(chunk, **options))
-            chunk = _pass_on(step, chunk)
-        return dataclasses.replace(
-            self, state={"steps": [*steps, self.steps[-1].update(chunk, weights=weights, **options)]}
-        )
+            steps.append(step if step.kind == "from_statistics" else step.update(cast(Data, x), axis_name=axis_name))
+            x = _pass_on(step, x)
+        return self._with_steps([*steps, self.steps[-1].update(cast(Data, x), weights=weights, axis_name=axis_name)])
 
     def merge(self, other: Self) -> Self:
         self._check_mergeable()
-        if not isinstance(other, Chain) or len(other.steps) != len(self.steps):
-            raise ValueError(f"chain: cannot merge {self!r} with {other!r}. Fit both the same way.")
-        return self.from_steps(*(a.merge(b) for a, b in zip(self.steps, other.steps, strict=True)))
-
-    def __repr__(self) -> str:
-        return f"chain({', '.join(map(repr, self.steps))})"
+        return super().merge(other)
 
 
-def chain(x: Data, *fits: Callable[[Data], Scaler]) -> Scaler:
+def chain(x: Data, *fits: Fit) -> Scaler:
     """Fit each of `fits` in turn. Give one its options with `functools.partial`.
 
     >>> scaler = scalers.chain([1.0, 10.0, 100.0], scalers.log, scalers.minmax)
@@ -93,8 +94,9 @@ def chain(x: Data, *fits: Callable[[Data], Scaler]) -> Scaler:
         raise TypeError(
             "chain: pass the data, then the functions that fit, as in chain(x, scalers.log, scalers.zscore)."
         )
-    steps = [fits[0](x)]
+    steps, current = [fitted_by(fits[0], x, "chain")], cast(Data | Reading, x)
     for fit in fits[1:]:
-        x = _pass_on(steps[-1], x)
-        steps.append(fit(x))
+        current = _pass_on(steps[-1], current)
+        with handed_on(current) as values:
+            steps.append(fitted_by(fit, values, "chain"))
     return Chain.from_steps(*steps)

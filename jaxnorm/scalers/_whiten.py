@@ -1,142 +1,117 @@
 """Whitening: the linear map that gives the features the identity as their covariance."""
 
+from __future__ import annotations
+
 import dataclasses
-import functools
 from collections.abc import Hashable
-from typing import Any, Literal, Self
+from typing import Literal, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from jaxnorm._arrays.axes import Axes, Axis
-from jaxnorm._arrays.dtypes import wide_dtype
-from jaxnorm._math import covariance as formulas
-from jaxnorm._math.collectives import Devices
-from jaxnorm._math.inverse_root import inverse_root, matmul, roots, spectrum
-from jaxnorm._primitives.inverse_root import inverse_root as differentiable_inverse_root
-from jaxnorm.scalers._affine import pieces_of
-from jaxnorm.scalers._precise import SHRINK, exact, gap, split, stored_dtype, value
-from jaxnorm.scalers._scaler import Scaler, result_dtype
-from jaxnorm.scalers._summary import Sample, Summary, summarize
-from jaxnorm.scalers._table import Data
+from jaxnorm._arrays.axes import Axis
+from jaxnorm._math.inverse_root import decompose
+from jaxnorm._primitives.inverse_root import differentiable_decomposition
+from jaxnorm.scalers._core.fitted import Fitted, Options
+from jaxnorm.scalers._core.narrowing import Extent
+from jaxnorm.scalers._core.precise import SHRINK, Precise, Real, choose, namespace, nan_where, split, value
+from jaxnorm.scalers._core.reading import Data, Reading
+from jaxnorm.scalers._core.rows import Batch, Sample
+from jaxnorm.scalers._core.scaler import Scaler
+from jaxnorm.scalers._core.summaries import Covariance
 
 _METHODS = ("zca", "pca", "cholesky")
 _MOST_FEATURES = 16384
 
 
-def _measure_on_host(sample: Sample) -> Summary:
-    from jaxnorm.scalers import _host
-
-    rows, _ = sample.rows()
-    size = rows.shape[1]
-
-    def products(part: slice, terms: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
-        deviations = _host.affine(rows[part], terms, np.empty(rows[part].shape))
-        sums = np.ones(len(deviations)) @ deviations
-        if not np.isfinite(sums).all():
-            summarize(sample._replace(x=rows[part], table=sample.table._replace(features=(-1,))))  # refuses infinity
-            deviations = deviations[~np.isnan(deviations).any(1)]
-            sums = deviations.sum(0)
-        return len(deviations), sums, deviations.T @ deviations
-
-    parts = _host.chunks(rows, for_blas=True)
-    with np.errstate(invalid="ignore"):
-        # The mean of one chunk is near enough to sum around.
-        complete = next((part for part in parts if not np.isnan(rows[part]).all(0).any()), parts[0])
-        origin = _host.summarize(rows[complete], None)[1]
-        terms, count, sums, squares = _host.affine_terms(origin, 1), 0, np.zeros(size), np.zeros((size, size))
-        for part in parts:
-            more = products(part, terms)
-            count, sums, squares = count + more[0], sums + more[1], squares + more[2]
-    shift = sums / max(count, 1)
-    covariance = squares / max(count, 1) - np.outer(shift, shift)
-    sample.check_extremes(np.zeros(size), np.diag(covariance))
-    return {
-        "count": split(count),
-        "mean": split(origin + shift).reshape(3, *sample.table.shape),
-        "covariance": split(covariance),
-    }
+@dataclasses.dataclass(frozen=True)
+class WhitenOptions(Options):
+    epsilon: float
+    ddof: float
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _covariance(x: Array, mean: Array, count: Array, axes: Axes, axis_name: Hashable) -> Array:
-    mean = lax.expand_dims(mean, range(1, x.ndim + 2 - mean.ndim))
-    deviations = jnp.where(jnp.isnan(x), 0, gap([jnp.nan_to_num(x, posinf=np.inf, neginf=-np.inf)], mean) / SHRINK)
-    return formulas.covariance(deviations, axes, count, Devices(axis_name))
+class Whitening(NamedTuple):
+    count: Precise  # type: ignore[assignment]
+    mean: Precise
+    covariance: Precise
+    rounding: Precise  # as `Sample.rounding`
+    matrices: Precise  # the whitening matrix and its inverse, which act on rows from the right
 
 
-def _measure_on_device(sample: Sample) -> Summary:
-    x = sample.on_device()
-    x = jnp.where(jnp.isnan(x).any(sample.table.features, keepdims=True), jnp.nan, x)
-    found = summarize(sample._replace(x=x))
-    count = found["count"].max(tuple(range(1, found["count"].ndim)))
-    covariance = _covariance(x, found["mean"], count[0], sample.axes, sample.axis_name)
-    return {"count": count, "mean": found["mean"], "covariance": split(covariance)}
+def _whitening_matrix(kind: str, covariance: Real, noise: Real, std: Real) -> Real:
+    xp = namespace(covariance)
+    matrix: Real
+    vectors: Real
+    if isinstance(covariance, np.ndarray):
+        matrix, vectors, _, _ = decompose(covariance, np.asarray(noise))
+    else:
+        matrix, vectors = differentiable_decomposition(covariance, xp.asarray(noise), kind == "whiten_pca")
+    if kind == "whiten_pca":  # Each component's largest entry is positive, as in scikit-learn.
+        return matrix @ (vectors * xp.sign(vectors[xp.abs(vectors).argmax(0), xp.arange(len(vectors))]))
+    if kind == "whiten_cholesky":  # With W⁻¹ = Q R, the matrix W Q = R⁻¹ is triangular and still whitens.
+        q, r = xp.linalg.qr(xp.linalg.inv(matrix * std[:, None]))
+        return xp.triu(matrix @ (q * xp.sign(xp.diag(r))))
+    return matrix
 
 
-class Whiten(Scaler, kinds=[f"whiten_{method}" for method in _METHODS]):
+def _solved(kind: str, found: Covariance, rounding: Precise, options: WhitenOptions) -> Whitening:
+    xp, count, covariance = namespace(*found), value(found.count), value(found.covariance)
+    of_values, of_sums = value(rounding)
+    noise = (of_values * value(found.mean).ravel()) ** 2 + covariance.diagonal() * (of_values**2 + of_sums)
+    covariance = covariance * (count / choose(count > options.ddof, count - options.ddof, 1))
+    covariance = covariance + options.epsilon * xp.eye(len(covariance), dtype=covariance.dtype)
+    # Inverting in units of each feature's deviation keeps the digits of the small ones.
+    std = xp.sqrt(xp.where(covariance.diagonal() > noise, covariance.diagonal(), 1))
+    matrix = _whitening_matrix(kind, covariance, noise, std)
+    matrices = xp.array([matrix, xp.linalg.inv(matrix * std[:, None]) * std]) + nan_where(~(count > 0))
+    return Whitening(*found, rounding, split(matrices))
+
+
+class Whiten(Fitted[WhitenOptions, Whitening], kinds=[f"whiten_{method}" for method in _METHODS]):
+    aside = ("matrices",)
+    mixes_features = True
+
     @classmethod
-    def _measure(cls, kind: str, sample: Sample, settings: Any) -> Summary:
-        if len(sample.table.features) != 1 or sample.table.shape[0] > _MOST_FEATURES:
+    def _fit(cls, sample: Sample, options: WhitenOptions) -> Whitening:
+        if len(sample.table.features) != 1 or sample.table.size > _MOST_FEATURES:
             raise ValueError(
-                f"whiten: x has shape {sample.x.shape} and axis leaves the features {sample.table.shape}. "
+                f"whiten: axis leaves the features {sample.table.shape}. "
                 f"Reshape x so that one axis holds them all, and at most {_MOST_FEATURES}."
             )
-        # How much of a value, and of a variance, may be rounding noise.
-        dtype, sums = sample.x.dtype, np.float64 if sample.on_host else wide_dtype(result_dtype(sample.x))
-        rounding = [
-            float(jnp.finfo(dtype).eps) / 2 if jnp.issubdtype(dtype, jnp.floating) else 0,
-            max(8 * np.finfo(sums).eps, 1e-13),
-        ]
-        return (_measure_on_host if sample.on_host else _measure_on_device)(sample) | {"rounding": split(rounding)}
+        return _solved(sample.kind, sample.covariance(), split(np.array(sample.rounding)), options)
 
-    def solved(self) -> Self:
-        """With the whitening matrix and its inverse, which act on rows from the right."""
-        state = self._concrete().state
-        found, (epsilon, ddof), xp = state["statistics"], state["settings"], state["settings"].__array_namespace__()
-        count, covariance = value(found["count"]), value(found["covariance"])
-        variance, identity = xp.diag(covariance), xp.eye(len(covariance), dtype=covariance.dtype)
-        of_data, of_sums = value(found["rounding"])
-        noise = (of_data * value(found["mean"]).ravel()) ** 2 + variance * (of_data**2 + of_sums)
-        covariance = covariance * (count / xp.where(count > ddof, count - ddof, 1)) + epsilon * identity
-        if self.kind == "whiten_pca":
-            values, vectors, live = spectrum(covariance, noise)
-            signs = xp.sign(xp.take_along_axis(vectors, abs(vectors).argmax(0)[None], 0))
-            matrix = (vectors * signs / roots(values, live)[None])[:, ::-1]
-        else:
-            matrix = (inverse_root if xp is np else differentiable_inverse_root)(covariance, noise)
-        if self.kind == "whiten_cholesky":  # Σ^(1/2) = Q R gives Σ = Rᵀ R, and Σ^(−1/2) Q = R⁻¹
-            q, r = xp.linalg.qr(xp.linalg.inv(matrix))
-            matrix = xp.triu(matmul(matrix, q * xp.sign(xp.diag(r))[None]))
-        matrices = xp.where(count > 0, xp.stack([matrix, xp.linalg.inv(matrix)]), xp.nan)
-        return dataclasses.replace(self, state=self.state | {"matrices": split(matrices).astype(stored_dtype())})
+    def _joined(self, more: Covariance, rounding: Precise) -> Whitening:
+        own = self.fitted
+        rounding = namespace(own.rounding, rounding).where(rounding[0] > own.rounding[0], rounding, own.rounding)
+        return _solved(self.kind, Covariance(*own[:3]).merge(more), rounding, self.options)
 
-    def _with(self, more: Summary) -> Self:
-        return super()._with(more).solved()
+    def _updated(self, sample: Sample) -> Whitening:
+        return self._joined(sample.covariance(), split(np.array(sample.rounding)))
 
-    def _mix(self, x: Any, which: int) -> Any:
-        xp, axis = x.__array_namespace__(), self.table.features[0]
-        return xp.moveaxis(matmul(xp.moveaxis(x, axis, -1), value(self.state["matrices"])[which]), -1, axis)
+    def _merged(self, other: Whitening) -> Whitening:
+        return self._joined(Covariance(*other[:3]), other.rounding)
 
-    def _forward(self, x: Any, dtype: np.dtype) -> Any:
-        mean = self.state["statistics"]["mean"]
-        if not isinstance(mean, np.ndarray):
-            return self._mix(gap(pieces_of(x), mean) / SHRINK, 0).astype(dtype)
-        from jaxnorm.scalers import _host
+    def _spoiled(self) -> Real:
+        return np.isnan(self.fitted.mean[0])
 
-        working = np.float64 if x.itemsize == 8 else dtype
-        terms, matrix = _host.affine_terms(exact(mean), 1), value(self.state["matrices"])[0].astype(working)
+    def _check_fit(self, sample: Reading) -> None:
+        if self.fitted.count[0] == 0:
+            x = np.asarray(sample.values)
+            empty = np.isnan(x).all(self.table.reduced(x.ndim))
+            cause = f"{self.table.feature(empty)} has no values" if empty.any() else "every row has a gap"
+            raise ValueError(f"whiten: {cause}, and rows with a gap are skipped. Drop or fill such columns.")
 
-        def write(chunk: np.ndarray, out: np.ndarray) -> None:
-            np.matmul(_host.affine(chunk, terms, np.empty(chunk.shape, working)), matrix, out=out)
+    def _extent(self) -> Extent:
+        return Extent(
+            self.fitted.mean, (self.fitted.covariance[0].diagonal() ** 0.5).reshape(self.table.shape) * SHRINK
+        )
 
-        return _host.map_rows(write, x, self.table.reduced(x.ndim), dtype, for_blas=True)
+    def _forward(self, x: Batch) -> Reading:
+        matrix = value(self.fitted.matrices[:, 0])
+        terms = self.fitted.covariance[0].diagonal() @ (matrix * matrix)  # The sum itself has variance 1.
+        return x.mix(self.fitted.mean, matrix, inverse=False, cancels=terms.max() > 25)
 
-    def _backward(self, y: Any) -> Any:
-        mean = self.state["statistics"]["mean"]
-        return (self._mix(y, 1) + mean[2] + mean[1]) + mean[0]
+    def _backward(self, y: Batch) -> Reading:
+        return y.mix(self.fitted.mean, value(self.fitted.matrices[:, 1]), inverse=True)
 
 
 def whiten(
@@ -150,8 +125,8 @@ def whiten(
 ) -> Scaler:
     """Fit y = (x − mean) · W, where Wᵀ (Σ + ε I) W = I.
 
-    A direction in which the data holds only rounding noise is treated as a constant feature, and is not
-    amplified. A row with a NaN is skipped in fitting, and is all NaN when transformed.
+    The columns may have any scales. A direction in which the data holds only rounding noise is treated as a constant
+    feature, and is not amplified. A row with a NaN is skipped in fitting, and is all NaN when transformed.
 
     Args:
         method: "zca" stays closest to x; "pca" gives the principal components, largest first;
@@ -166,4 +141,4 @@ def whiten(
     """
     if method not in _METHODS or not epsilon >= 0:
         raise ValueError(f"whiten: method={method!r} and epsilon={epsilon}. Pass one of {_METHODS}, and 0 or more.")
-    return Whiten.fit(f"whiten_{method}", x, axis, axis_name, (epsilon, ddof)).solved()
+    return Whiten.fit(f"whiten_{method}", x, WhitenOptions(float(epsilon), float(ddof)), axis, axis_name)
