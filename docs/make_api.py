@@ -86,7 +86,10 @@ def _entry(name, thing):
         yield f"### {name}\n\n{_signature(name, thing)}\n\n{_text(thing)}"
         return
     yield from (f"### {name}", *_constructor(name, thing), _text(thing))
-    for member, value in vars(thing).items():
+    ported = [
+        base for base in thing.__bases__ if base.__name__ == "Ported" and name == "BatchNorm"
+    ]  # All five share it.
+    for member, value in (item for cls in (thing, *ported) for item in vars(cls).items()):
         value = getattr(thing, member) if isinstance(value, classmethod | staticmethod) else value
         ours = getattr(getattr(value, "fget", value), "__module__", "").startswith("jaxnorm")
         if ours and (member == "__call__" or not member.startswith("_")) and value.__doc__:

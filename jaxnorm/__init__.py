@@ -15,13 +15,16 @@ from jaxnorm._functions.presets import add_layer_norm, add_rms_norm, group_norm,
 from jaxnorm._functions.unit import unit_norm
 from jaxnorm._functions.weights import weight_norm, weight_standardization
 from jaxnorm._kernels.choose import Choice, use_implementation
+from jaxnorm._layers.diagnosis import Diagnosis, Finding
 from jaxnorm._layers.report import Report
 
 __version__ = "0.2.0"
 
 __all__ = [
     "Choice",
+    "Diagnosis",
     "Disagreement",
+    "Finding",
     "GradientErrors",
     "Moments",
     "Report",

@@ -25,6 +25,7 @@ from jaxnorm._math.collectives import IndexGroups
 class Mode(enum.Enum):
     INFER = enum.auto()  # Use the running statistics.
     TRAIN = enum.auto()  # Use the batch's, and update the running ones.
+    MEASURE = enum.auto()  # Use the batch's, and leave the running ones as they are.
     INITIALIZE = enum.auto()  # Use the batch's, of an example that need not fit the devices or the ghost batches.
 
 

@@ -25,8 +25,8 @@ from jaxnorm._functions.moments import Moments, moments, only_usable, statistics
 from jaxnorm._layers.shared import FlaxLayer, PassedOn, result_dtype, unflattened
 from jaxnorm._math.activations import ActivationName
 
-# This is part of jit's cache key, so a block that the model jits itself never reuses a trace from recalibration.
-recalibrating = jax.make_user_context(False)
+# This is part of jit's cache key, so a block that the model jits itself never reuses a trace from one of the tools.
+watching = jax.make_user_context(None)
 
 WHITENING = "only BatchNorm is recalibrated"
 
@@ -36,6 +36,8 @@ class FlaxBatchNorm(FlaxLayer, Protocol):
 
     @property
     def axis(self) -> int: ...
+    @property
+    def momentum(self) -> float | Array: ...
 
 
 class AddedOptions(NamedTuple):
@@ -58,13 +60,13 @@ def empty_tally(mean: Data) -> Array:
     return jnp.stack(jax.tree.leaves(Moments(zeros, zeros, zeros)), axis=-1)
 
 
-def _moments_in(tally: Array) -> Moments:
+def moments_in(tally: Array) -> Moments:
     return jax.tree.unflatten(jax.tree.structure(Moments(0.0, 0.0, 0.0)), jnp.unstack(tally, axis=-1))
 
 
 def measured(tally: Array) -> Array:
     """Which channels have seen a finite batch."""
-    return _moments_in(tally).usable
+    return moments_in(tally).usable
 
 
 def what_is_missing(tally: Array) -> str | None:
@@ -89,7 +91,7 @@ def _count(
     dtype: DTypeLike | None,
     **options: Unpack[PassedOn],
 ) -> Counted:
-    check, seen = Checks.of(x), _moments_in(jnp.asarray(tally))
+    check, seen = Checks.of(x), moments_in(jnp.asarray(tally))
     features, dtype = check.axes(axis), result_dtype(dtype, x, scale, bias)
     scale, bias = unflattened(check, scale, features), unflattened(check, bias, features)
     y, _ = batch_norm(
@@ -145,24 +147,24 @@ def count_batch(
     )
 
 
-def for_each_batch(call: Callable[..., object], batches: Iterable[object], progress: bool) -> None:
+def for_each_batch(caller: str, call: Callable[..., object], batches: Iterable[object], progress: bool) -> None:
     from tqdm import tqdm
 
     if hasattr(batches, "shape"):
         raise TypeError(
-            f"recalibrate: batches is one array of shape {batches.shape}. Pass a list of batches, such as [x]."
+            f"{caller}: batches is one array of shape {batches.shape}. Pass a list of batches, such as [x]."
         )
     batch = None
-    for batch in tqdm(batches, desc="recalibrate", unit="batch", disable=not progress):
+    for batch in tqdm(batches, desc=caller, unit="batch", disable=not progress):
         try:
-            with recalibrating(True):
+            with watching(caller):
                 call(*(batch if isinstance(batch, tuple) else (batch,)))
         except (TypeError, ValueError, AttributeError) as error:
             if not isinstance(batch, tuple | list) or len(batch) < 2:
                 raise
             raise TypeError(
-                f"recalibrate: the model failed on a batch of {len(batch)} parts. If they are inputs and labels, "
+                f"{caller}: the model failed on a batch of {len(batch)} parts. If they are inputs and labels, "
                 f"pass the inputs alone, as in (x for x, _ in loader). The model's error: {error}"
             ) from error
     if batch is None:
-        raise ValueError("recalibrate: batches is empty. Pass at least one; an iterator may be used up.")
+        raise ValueError(f"{caller}: batches is empty. Pass at least one; an iterator may be used up.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import warnings
 from collections.abc import Callable, Iterable
 
 
@@ -19,7 +20,10 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"{self.tool} changed {', '.join(self.changed) or 'nothing'}."]
-        return "\n".join(lines + [f"  It left {path} alone: {reason}." for path, reason in self.left_alone.items()])
+        for reason in dict.fromkeys(self.left_alone.values()):
+            first, *more = (path for path, own in self.left_alone.items() if own == reason)
+            lines.append(f"  It left {first}{f' and {len(more)} more' if more else ''} alone: {reason}.")
+        return "\n".join(lines)
 
 
 Reporter = Callable[[Report], object]
@@ -27,6 +31,12 @@ Reporter = Callable[[Report], object]
 
 def log(report: Report) -> None:
     logging.getLogger("jaxnorm").log(logging.WARNING if report.left_alone else logging.INFO, "%s", report)
+
+
+def warn_if_unchanged(report: Report) -> None:
+    """A tool that finds nothing to do has probably missed what the user meant."""
+    if not report.changed:
+        warnings.warn(str(report), stacklevel=3)
 
 
 def path_name(path: Iterable[object]) -> str:

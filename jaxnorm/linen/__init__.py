@@ -1,7 +1,9 @@
-"""Drop-in replacements for the normalization layers of `flax.linen`, and tools for their variables."""
+"""Drop-in replacements for the normalization layers of `flax.linen`, and tools for whole models."""
 
-from jaxnorm._functions.folding import fold
 from jaxnorm.linen._batch import BatchNorm, DecorrelatedBatchNorm
+from jaxnorm.linen._convert import convert, freeze, use_batch_statistics
+from jaxnorm.linen._diagnose import diagnose
+from jaxnorm.linen._fold import fold
 from jaxnorm.linen._norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from jaxnorm.linen._recalibrate import recalibrate
 from jaxnorm.linen._scale import Scale
@@ -14,6 +16,10 @@ __all__ = [
     "LayerNorm",
     "RMSNorm",
     "Scale",
+    "convert",
+    "diagnose",
     "fold",
+    "freeze",
     "recalibrate",
+    "use_batch_statistics",
 ]

@@ -15,6 +15,7 @@ from jaxnorm._arrays.inputs import Data, as_array
 from jaxnorm._layers import stateless
 from jaxnorm._layers.shared import default_scale_init
 from jaxnorm._math.activations import ActivationName
+from jaxnorm.linen._ported import Ported
 
 
 def feature_shape(layer: linen.Module, x: Data, axes: Axis) -> list[int]:
@@ -43,7 +44,7 @@ def parameters(
     return scale, _bias(layer, shape)
 
 
-class LayerNorm(linen.LayerNorm, kw_only=True):
+class LayerNorm(Ported, linen.LayerNorm, kw_only=True):
     """`flax.linen.LayerNorm`, with two more options.
 
     Attributes:
@@ -62,7 +63,7 @@ class LayerNorm(linen.LayerNorm, kw_only=True):
         return stateless.layer_norm(self, x, scale, bias, mask, center=True, initializing=self.is_initializing())
 
 
-class RMSNorm(linen.RMSNorm, kw_only=True):
+class RMSNorm(Ported, linen.RMSNorm, kw_only=True):
     """`flax.linen.RMSNorm`, with `activation` and `zero_centered` as in `LayerNorm`."""
 
     scale_init: Initializer = dataclasses.field(default=default_scale_init, kw_only=False)
@@ -75,7 +76,7 @@ class RMSNorm(linen.RMSNorm, kw_only=True):
         return stateless.layer_norm(self, x, scale, None, mask, center=False, initializing=self.is_initializing())
 
 
-class InstanceNorm(linen.InstanceNorm, kw_only=True):
+class InstanceNorm(Ported, linen.InstanceNorm, kw_only=True):
     """`flax.linen.InstanceNorm`, with `activation` as in `LayerNorm`."""
 
     activation: ActivationName | None = None
@@ -86,7 +87,7 @@ class InstanceNorm(linen.InstanceNorm, kw_only=True):
         return stateless.instance_norm(self, x, scale, bias, mask, initializing=self.is_initializing())
 
 
-class GroupNorm(linen.GroupNorm, kw_only=True):
+class GroupNorm(Ported, linen.GroupNorm, kw_only=True):
     """`flax.linen.GroupNorm`, with `activation` as in `LayerNorm`. `feature_axis=1` is channels first."""
 
     activation: ActivationName | None = None

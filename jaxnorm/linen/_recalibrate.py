@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import cast
 
 import jax
@@ -14,16 +13,16 @@ from flax.typing import Collection, VariableDict
 
 from jaxnorm._arrays.inputs import Data
 from jaxnorm._layers import recalibration
-from jaxnorm._layers.recalibration import AddedOptions
 from jaxnorm._layers.report import Report, Reporter, log, path_name
 from jaxnorm.linen._batch import BatchNorm
+from jaxnorm.linen._calls import Args, Call, Kwargs, added_options, defining_class
+from jaxnorm.linen._rewrite import is_frozen, may_be_frozen
 
 
 def _count(
-    layer: linen.BatchNorm, x: Data, use_running_average: bool | None = None, *, mask: Data | None = None
+    layer: linen.BatchNorm, x: Data, use_running_average: bool | None = None, *, mask: Data | None = None, **_: bool
 ) -> jax.Array:
-    is_ours = isinstance(layer, BatchNorm)
-    added = AddedOptions(*(getattr(layer, name) for name in AddedOptions._fields if is_ours))
+    added = added_options(layer)
     scale, bias = (linen.unbox(layer.get_variable("params", name)) for name in ("scale", "bias"))
     counted = recalibration.count_batch(layer, added, x, scale, bias, mask, layer.get_variable("batch_stats", "tally"))
     for name, value in (("tally", counted.tally), ("mean", counted.mean), ("var", counted.var)):
@@ -31,19 +30,14 @@ def _count(
     return counted.y
 
 
-def _intercept(
-    call: Callable[..., object], args: tuple[Data, ...], kwargs: Mapping[str, Data], context: InterceptorContext
-) -> object:
+def _intercept(call: Call, args: Args, kwargs: Kwargs, context: InterceptorContext) -> object:
     """Batch norms count their input, and dropout is off. A subclass's own method runs, on its way to these."""
-
-    def is_call_of(cls: type[linen.Module]) -> bool:
-        return getattr(context.orig_method, "func", None) is inspect.unwrap(cls.__call__)
-
-    if is_call_of(linen.Dropout):
+    layer = context.module
+    if defining_class(context, [linen.Dropout]):
         return args[0] if args else kwargs["inputs"]
-    if (is_call_of(linen.BatchNorm) or is_call_of(BatchNorm)) and context.module.has_variable("batch_stats", "tally"):
-        call = cast(Callable[..., object], _count)
-        return call(context.module, *args, **kwargs)
+    counts = defining_class(context, [linen.BatchNorm, BatchNorm]) and layer.has_variable("batch_stats", "tally")
+    if counts and not is_frozen(layer):
+        return cast(Call, _count)(layer, *args, **kwargs)
     return call(*args, **kwargs)
 
 
@@ -77,7 +71,7 @@ def recalibrate(
         nonlocal state
         state = step(variables, state, *args)
 
-    recalibration.for_each_batch(count, batches, progress)
+    recalibration.for_each_batch("recalibrate", count, batches, progress)
     new, changed = traverse_util.flatten_dict(state), []
     left_alone = {path_name(path[:-1]): recalibration.WHITENING for path in old if path[-1] == "matrix"}
     for path in layers:
@@ -87,6 +81,6 @@ def recalibrate(
         if measured.any():
             changed.append(path_name(path))
         if reason := recalibration.what_is_missing(new[*path, "tally"]):
-            left_alone[path_name(path)] = reason
+            left_alone[path_name(path)] = reason + (", or it is frozen" if may_be_frozen(module) else "")
     report(Report("recalibrate", changed, left_alone))
     return {**variables, "batch_stats": traverse_util.unflatten_dict(old)}

@@ -1,7 +1,8 @@
 """Drop-in replacements for the normalization layers of `flax.nnx`, and tools for whole models."""
 
 from jaxnorm.nnx._batch import BatchNorm, DecorrelatedBatchNorm
-from jaxnorm.nnx._convert import convert, freeze
+from jaxnorm.nnx._convert import convert, freeze, use_batch_statistics
+from jaxnorm.nnx._diagnose import diagnose
 from jaxnorm.nnx._fold import fold
 from jaxnorm.nnx._folded import Folded
 from jaxnorm.nnx._norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
@@ -19,7 +20,9 @@ __all__ = [
     "Scale",
     "ScalerState",
     "convert",
+    "diagnose",
     "fold",
     "freeze",
     "recalibrate",
+    "use_batch_statistics",
 ]

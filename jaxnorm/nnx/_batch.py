@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Self
-
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn import dtypes
@@ -17,11 +14,12 @@ from jaxnorm._arrays.errors import called_as
 from jaxnorm._arrays.inputs import Data
 from jaxnorm._functions.decorrelated import Method, Whitening, identities
 from jaxnorm._functions.moments import Moments
-from jaxnorm._layers import batch, porting
+from jaxnorm._layers import batch
 from jaxnorm._layers.batch import Mode
 from jaxnorm._math.activations import ActivationName
 from jaxnorm._math.collectives import IndexGroups
 from jaxnorm.nnx._norms import NO_METADATA, Metadata, Norm
+from jaxnorm.nnx._ported import Ported
 
 
 def store(variable: nnx.Variable[Array], value: Array) -> None:
@@ -35,22 +33,25 @@ def store(variable: nnx.Variable[Array], value: Array) -> None:
 class RunningNorm(Norm):
     use_running_average: bool | None
     frozen: bool = False  # `freeze` sets this.
+    adapts: bool = False  # `use_batch_statistics` sets this.
 
 
-def mode_of(layer: RunningNorm | nnx.BatchNorm, use_running_average: bool | None) -> Mode:
+def mode_of(layer: RunningNorm | nnx.BatchNorm, use_running_average: bool | None, update_stats: bool = True) -> Mode:
     """The mode of a call, which may override the layer's."""
     if isinstance(layer, RunningNorm) and layer.frozen:
         return Mode.INFER
+    if isinstance(layer, RunningNorm) and layer.adapts:
+        return Mode.MEASURE
     choice = layer.use_running_average if use_running_average is None else use_running_average
     if choice is None:
         raise ValueError(
             f"{type(layer).__name__}: use_running_average is None. Pass it to the constructor or the call, "
             "or set it with train(), eval() or nnx.view."
         )
-    return Mode.INFER if choice else Mode.TRAIN
+    return Mode.INFER if choice else Mode.TRAIN if update_stats else Mode.MEASURE
 
 
-class BatchNorm(RunningNorm, nnx.BatchNorm):
+class BatchNorm(Ported, RunningNorm, nnx.BatchNorm):
     """`flax.nnx.BatchNorm`, with more options.
 
     Args:
@@ -118,8 +119,11 @@ class BatchNorm(RunningNorm, nnx.BatchNorm):
         self.activation, self.unbiased, self.ghost_batch_size = activation, unbiased, ghost_batch_size
         self.renorm, self.r_max, self.d_max = renorm, r_max, d_max
 
-    def __call__(self, x: Data, use_running_average: bool | None = None, *, mask: Data | None = None) -> Array:
-        mode = mode_of(self, use_running_average)
+    def __call__(
+        self, x: Data, use_running_average: bool | None = None, *, mask: Data | None = None, update_stats: bool = True
+    ) -> Array:
+        """With `update_stats=False`, training mode leaves the running statistics as they are."""
+        mode = mode_of(self, use_running_average, update_stats)
         x, (mean, var, scale, bias) = self._fetch(x, self.mean, self.var, self.scale, self.bias)
         if mode is Mode.TRAIN:  # As in Flax, the update starts from the stored values, whatever `promote_dtype` did.
             mean, var = self.mean[...], self.var[...]
@@ -129,39 +133,6 @@ class BatchNorm(RunningNorm, nnx.BatchNorm):
             store(self.mean, updated.mean)
             store(self.var, updated.var)
         return y
-
-    @classmethod
-    def _from_port(cls, port: porting.Port, options: dict[str, object]) -> Self:
-        layer = cls(port.channels, rngs=nnx.Rngs(0), **{**port.options, **options})  # type: ignore[arg-type]
-        variables = porting.BatchNormState(layer.scale, layer.bias, layer.mean, layer.var)
-        for variable, value in zip(variables, port.arrays, strict=True):
-            if variable is not None and value is not None:
-                variable[...] = value.astype(variable.dtype)
-        return layer
-
-    @classmethod
-    def from_torch(
-        cls, state: Mapping[str, Data], *, momentum: float | None = 0.1, eps: float = 1e-5, **options: object
-    ) -> Self:
-        """From one PyTorch layer's `state_dict()` and its settings.
-
-        `options` go to the constructor. For channels first, pass `axis=1`.
-        """
-        return cls._from_port(porting.from_torch(state, momentum, eps), options)
-
-    @classmethod
-    def from_keras(
-        cls,
-        weights: Mapping[str, Data] | Sequence[Data],
-        *,
-        momentum: float = 0.99,
-        epsilon: float = 1e-3,
-        scale: bool = True,
-        center: bool = True,
-        **options: object,
-    ) -> Self:
-        """From one Keras layer's `get_weights()`, or its arrays by name, and its settings."""
-        return cls._from_port(porting.from_keras(weights, momentum, epsilon, scale, center), options)
 
 
 class DecorrelatedBatchNorm(RunningNorm):
@@ -219,9 +190,11 @@ class DecorrelatedBatchNorm(RunningNorm):
         self.axis_name, self.axis_index_groups, self.promote_dtype = axis_name, axis_index_groups, promote_dtype
         self.activation, self.num_groups, self.method, self.iterations = activation, num_groups, method, iterations
 
-    def __call__(self, x: Data, use_running_average: bool | None = None, *, mask: Data | None = None) -> Array:
+    def __call__(
+        self, x: Data, use_running_average: bool | None = None, *, mask: Data | None = None, update_stats: bool = True
+    ) -> Array:
         x, (scale, bias) = self._fetch(x, self.scale, self.bias)
-        running, mode = Whitening(self.mean[...], self.matrix[...]), mode_of(self, use_running_average)
+        running, mode = Whitening(self.mean[...], self.matrix[...]), mode_of(self, use_running_average, update_stats)
         y, updated = batch.decorrelated(self, x, scale, bias, mask, running, mode)
         if updated is not None:
             store(self.mean, updated.mean)

@@ -1,8 +1,8 @@
-"""Swap Flax's normalization layers for ours, and freeze batch norms. Both leave their argument as it was."""
+"""Swap a model's norms for ours, and fix the mode of its batch norms. Each tool leaves its argument as it was."""
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import cast
 
 import jax
@@ -10,18 +10,22 @@ import numpy as np
 from flax import nnx
 
 from jaxnorm._kernels.choose import use_implementation
-from jaxnorm._layers.report import Report, Reporter, log
+from jaxnorm._layers import takeover
+from jaxnorm._layers.filters import EVERY_LAYER, Filter, checked_filter, matches
+from jaxnorm._layers.report import Report, Reporter, log, path_name, warn_if_unchanged
 from jaxnorm.nnx import _subclasses as subclasses
-from jaxnorm.nnx._batch import BatchNorm, DecorrelatedBatchNorm
+from jaxnorm.nnx._batch import BatchNorm, DecorrelatedBatchNorm, RunningNorm
 from jaxnorm.nnx._graph import M, become, find, seen_as
 from jaxnorm.nnx._norms import Norm
+from jaxnorm.nnx._own_classes import TakenOver, array_shapes, check_before_use
+from jaxnorm.nnx._subclasses import is_frozen
 
 _SMALL = 3  # The size of a trial input's axes, other than the features.
 
 
 @functools.cache
 def _added_names(theirs: type[nnx.Module]) -> set[str]:
-    return {name for name in {*dir(subclasses.OURS[theirs])} - {*dir(theirs)} if not name.startswith("__")}
+    return {name for name in {*dir(subclasses.OURS[theirs])} - {*dir(theirs)} if not name.startswith(("__", "from_"))}
 
 
 def _features(layer: nnx.Module) -> int:
@@ -85,37 +89,94 @@ def _obstacle(layer: nnx.Module, compared: dict[Hashable, str | None]) -> str | 
     return compared[key]
 
 
-def convert(model: M, *, report: Reporter = log) -> M:
+def convert(model: M, classes: Sequence[type[nnx.Module]] = (), *, report: Reporter = log) -> M:
     """A copy of `model` with jaxnorm's layers in place of Flax's, keeping their options, state and sharding.
 
-    Each kind of layer is first compared with Flax's on a trial input. One that differs stays as it is.
+    Each kind of layer is first compared with the original on trial inputs. One of Flax's that differs stays
+    as it is. It warns if it changes nothing.
+
+    Args:
+        classes: Your own classes of layer, RMS or group norm, to be taken over too. Their parameters may have any
+            names, and γ may be stored as γ − 1. One that computes something else is refused with a ValueError.
+        report: Takes the `Report`, which also names the other classes that look like norms.
     """
+    named = takeover.checked_classes(classes, nnx.Module)
     model, changed, left_alone, compared = nnx.clone(model), [], {}, dict[Hashable, str | None]()
-    for path, layer in find(model, *subclasses.OURS).items():
-        if isinstance(layer, Norm):
+    for path, layer in find(model, nnx.Module).items():
+        if isinstance(layer, Norm | TakenOver):
             continue
-        if reason := _obstacle(layer, compared):
+        if isinstance(layer, named) and type(layer) not in subclasses.OURS:
+            check_before_use(layer, path)
+            become(layer, subclasses.taken_over(type(layer)))
+            changed.append(path)
+        elif not isinstance(layer, tuple(subclasses.OURS)):
+            if takeover.looks_like_a_norm(type(layer), array_shapes(layer)):
+                left_alone[path] = takeover.not_named(type(layer))
+        elif reason := _obstacle(layer, compared):
             left_alone[path] = reason
         else:
             become(layer, subclasses.converted(type(layer)))
             changed.append(path)
-    report(Report("convert", changed, left_alone))
+    left_alone |= {cls.__name__: "the model has no layer of this class" for cls in named if not find(model, cls)}
+    report(outcome := Report("convert", changed, left_alone))
+    warn_if_unchanged(outcome)
     return model
 
 
-def freeze(model: M, *, report: Reporter = log) -> M:
+def _batch_norms(caller: str, model: nnx.Module, filter: Filter) -> dict[str, nnx.Module]:
+    filter, kinds = checked_filter(caller, filter), (nnx.BatchNorm, DecorrelatedBatchNorm)
+    norms = {path: node for path, node in nnx.iter_graph(model) if isinstance(node, kinds)}
+    chosen: dict[str, nnx.Module] = {
+        path_name(path): layer for path, layer in norms.items() if matches(filter, path, layer)
+    }
+    if norms and not chosen:
+        raise ValueError(f"{caller}: the filter {filter!r} picks none of {', '.join(map(path_name, norms))}.")
+    return chosen
+
+
+def _as_ours_if_plain(layer: nnx.Module) -> None:
+    if type(layer) is nnx.BatchNorm and not any(hasattr(layer, name) for name in _added_names(nnx.BatchNorm)):
+        become(layer, BatchNorm)
+
+
+def freeze(model: M, filter: Filter = EVERY_LAYER, *, report: Reporter = log) -> M:
     """A copy of `model` whose batch norms use their running statistics for good, through `train()` too.
 
     γ and β still learn. A subclass that gets around this raises an error, and keeps its statistics.
+
+    Args:
+        filter: Which of them. Text matches whole names anywhere in a layer's path, as "backbone" or "stage[12]/*/bn1",
+            and from the model's root if it starts with "/". It can also be a class, a function of the path and the
+            layer such as `nnx.PathContains("stem")`, or a list of filters.
     """
     model = nnx.clone(model)
-    layers = find(model, nnx.BatchNorm) | find(model, DecorrelatedBatchNorm)
+    layers = _batch_norms("freeze", model, filter)
     for layer in layers.values():
-        if type(layer) is nnx.BatchNorm and not any(hasattr(layer, name) for name in _added_names(nnx.BatchNorm)):
-            become(layer, BatchNorm)
-        if isinstance(layer, BatchNorm | DecorrelatedBatchNorm):
+        _as_ours_if_plain(layer)
+        if isinstance(layer, RunningNorm):
             layer.frozen = True
         if isinstance(layer, nnx.BatchNorm) and type(layer) is not BatchNorm:
             become(layer, subclasses.frozen(type(layer)))
-    report(Report("freeze", list(layers), {}))
+    report(outcome := Report("freeze", list(layers), {}))
+    warn_if_unchanged(outcome)
+    return model
+
+
+def use_batch_statistics(model: M, filter: Filter = EVERY_LAYER, *, report: Reporter = log) -> M:
+    """A copy of `model` whose batch norms use each batch's own statistics, in evaluation too, and store nothing.
+
+    This adapts a model to shifted data at test time. `filter` is as in `freeze`. Frozen layers stay frozen.
+    """
+    model, changed, left_alone = nnx.clone(model), [], {}
+    for path, layer in _batch_norms("use_batch_statistics", model, filter).items():
+        _as_ours_if_plain(layer)
+        if is_frozen(layer):
+            left_alone[path] = "it is frozen"
+        elif isinstance(layer, RunningNorm):
+            layer.adapts = True
+            changed.append(path)
+        else:
+            left_alone[path] = "it is a subclass of Flax's layer. Convert the model first"
+    report(outcome := Report("use_batch_statistics", changed, left_alone))
+    warn_if_unchanged(outcome)
     return model

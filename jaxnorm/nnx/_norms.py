@@ -22,6 +22,7 @@ from jaxnorm._layers import stateless
 from jaxnorm._layers.shared import default_scale_init
 from jaxnorm._math.activations import ActivationName
 from jaxnorm._math.collectives import IndexGroups
+from jaxnorm.nnx._ported import Ported
 
 Metadata = Mapping[str, object]
 NO_METADATA: Metadata = MappingProxyType({})
@@ -46,7 +47,7 @@ def _scale_init(given: Initializer, zero_centered: bool) -> Initializer:
     return nnx.initializers.zeros if zero_centered and given is default_scale_init else given
 
 
-class LayerNorm(Norm, nnx.LayerNorm):
+class LayerNorm(Ported, Norm, nnx.LayerNorm):
     """`flax.nnx.LayerNorm`, with two more options.
 
     Args:
@@ -105,7 +106,7 @@ class LayerNorm(Norm, nnx.LayerNorm):
         return stateless.layer_norm(self, x, scale, bias, mask, center=True)
 
 
-class RMSNorm(Norm, nnx.RMSNorm):
+class RMSNorm(Ported, Norm, nnx.RMSNorm):
     """`flax.nnx.RMSNorm`, with `activation` and `zero_centered` as in `LayerNorm`."""
 
     zero_centered: bool = False
@@ -153,7 +154,7 @@ class RMSNorm(Norm, nnx.RMSNorm):
         return stateless.layer_norm(self, x, scale, None, mask, center=False)
 
 
-class InstanceNorm(Norm, nnx.InstanceNorm):
+class InstanceNorm(Ported, Norm, nnx.InstanceNorm):
     """`flax.nnx.InstanceNorm`, with `activation` as in `LayerNorm`."""
 
     def __init__(
@@ -202,7 +203,7 @@ class InstanceNorm(Norm, nnx.InstanceNorm):
         return stateless.instance_norm(self, x, scale, bias, mask)
 
 
-class GroupNorm(Norm, nnx.GroupNorm):
+class GroupNorm(Ported, Norm, nnx.GroupNorm):
     """`flax.nnx.GroupNorm`, with `activation` as in `LayerNorm`. `feature_axis=1` is channels first."""
 
     def __init__(

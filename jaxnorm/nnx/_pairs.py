@@ -1,50 +1,33 @@
 """Find the batch norms that alone read a Linear or Conv, by tracing the model's data flow."""
 
 import collections
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, cast
+from collections.abc import Callable
+from typing import cast
 
 import jax
-import numpy as np
 from flax import nnx
 from flax.nnx.nn import dtypes
-from jax import Array, lax
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import Jaxpr, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxnorm._layers.batch import Mode
+from jaxnorm._layers.data_flow import sole_sources
+from jaxnorm._layers.folding import NOT_PAIRED, NOT_REACHED, SUBCLASS, NormCall, Pair, in_training, own_function
 from jaxnorm.nnx._batch import BatchNorm, mode_of
 from jaxnorm.nnx._graph import become, find
 
 Run = Callable[[nnx.Module], object]  # Calls a model on the example.
 
 
-class NormCall(NamedTuple):
-    input_dtype: np.dtype
-    output_dtype: np.dtype
-    obstacle: str | None
-
-
-class Pair(NamedTuple):
-    linear: str
-    norm: str
-    call: NormCall
-
-
 def _unusual(layer: nnx.Module) -> str | None:
     """Why the layer may not compute the plain formula from its weights."""
     options = vars(layer)
     if type(layer) not in (nnx.BatchNorm, BatchNorm, nnx.Linear, nnx.Conv):
-        return "is a subclass, which may do anything with its weights"
-    plain = {
-        "dot_general": lax.dot_general,
-        "conv_general_dilated": lax.conv_general_dilated,
-        "promote_dtype": dtypes.promote_dtype,
-    }
-    for name, function in plain.items():
-        if options.get(name, function) is not function:
-            return f"has its own {name}"
+        return SUBCLASS
+    if reason := own_function(options, dtypes.promote_dtype):
+        return reason
     if isinstance(layer, nnx.BatchNorm):
         stacked = layer.mean.ndim > 1
     else:
@@ -61,38 +44,17 @@ def _mark(layer: nnx.Module, real: nnx.Module, name: str, calls: dict[str, NormC
     def linear(_: nnx.Module, *args: object, **kwargs: object) -> Array:
         return checkpoint_name(cast(Callable[..., Array], real)(*args, **kwargs), name)
 
-    def norm(_: nnx.Module, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None) -> Array:
+    def norm(
+        _: nnx.Module, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None, **_options: bool
+    ) -> Array:
         assert isinstance(real, nnx.BatchNorm)
         if mode_of(real, use_running_average) is not Mode.INFER:
-            raise ValueError(f"fold: the batch norm at {name} is in training mode. Call model.eval() first.")
+            raise in_training(name, "Call model.eval() first.")
         y = real(checkpoint_name(x, name), True, mask=mask)
-        obstacle = None if real.axis in (-1, x.ndim - 1) else "it is not over the last axis"
-        calls[name] = NormCall(x.dtype, y.dtype, obstacle if mask is None else "it has a mask")
+        calls[name] = NormCall.of(x, y, real.axis, mask)
         return y
 
     become(layer, type("Marked", (type(layer),), {"__call__": norm if isinstance(layer, nnx.BatchNorm) else linear}))
-
-
-def _all_jaxprs(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
-    yield jaxpr
-    for equation in jaxpr.eqns:
-        for inner in jaxprs_in_params(equation.params):
-            yield from _all_jaxprs(inner)
-
-
-def _sources(top: Jaxpr) -> dict[str, str]:
-    """For each name that alone reads another, that other name. Both are used once."""
-    jaxprs = list(_all_jaxprs(top))
-    marks = [[e for e in jaxpr.eqns if e.primitive.name == "name"] for jaxpr in jaxprs]
-    calls = collections.Counter(e.params["name"] for own in marks for e in own)
-    found: dict[str, str] = {}
-    for jaxpr, own in zip(jaxprs, marks, strict=True):
-        inputs = [*jaxpr.outvars, *(v for e in jaxpr.eqns for v in e.invars)]
-        reads = collections.Counter(v for v in inputs if isinstance(v, Var))
-        once = [e for e in own if calls[e.params["name"]] == 1 and isinstance(e.invars[0], Var)]
-        read_once = {e.outvars[0]: e.params["name"] for e in once if reads[e.outvars[0]] == 1}
-        found |= {e.params["name"]: read_once[e.invars[0]] for e in once if e.invars[0] in read_once}
-    return found
 
 
 def _variables(layer: nnx.Module) -> list[int]:
@@ -133,16 +95,16 @@ def find_pairs(model: nnx.Module, run: Run) -> tuple[list[Pair], dict[str, str]]
     for name, layer in plain.items():
         _mark(layer, real[name], name, calls)
     jaxpr, shared = _trace(marked, plain, run)
-    sources = _sources(jaxpr)
+    sources = sole_sources(jaxpr)
 
     def obstacle(norm: str) -> str | None:
         if norm in unusual:
             return f"it {unusual[norm]}"
         if norm not in calls:
-            return "the example does not reach it"
+            return NOT_REACHED
         if not isinstance(plain.get(sources.get(norm, "")), nnx.Linear | nnx.Conv):
             others = "".join(f"; {name} {why}" for name, why in unusual.items() if hasattr(real[name], "in_features"))
-            return "it is not the one reader of a plain Linear or Conv, with both called once" + others
+            return NOT_PAIRED.format(linear="Linear") + others
         if shared & {norm, sources[norm]}:
             return f"its variables or those of {sources[norm]} are also used elsewhere"
         return calls[norm].obstacle

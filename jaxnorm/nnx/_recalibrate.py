@@ -1,9 +1,7 @@
 """Replace the running statistics of an nnx model."""
 
-import contextlib
 import functools
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import cast
 
 import jax.numpy as jnp
@@ -11,50 +9,31 @@ from flax import nnx
 from jax import Array
 
 from jaxnorm._layers import recalibration
-from jaxnorm._layers.recalibration import AddedOptions
 from jaxnorm._layers.report import Report, Reporter, log
 from jaxnorm.nnx._batch import BatchNorm, DecorrelatedBatchNorm, store
 from jaxnorm.nnx._graph import M, find
-from jaxnorm.nnx._subclasses import FrozenSubclass
-
-_one_at_a_time = threading.RLock()
+from jaxnorm.nnx._interception import Real, added_options, intercepting
+from jaxnorm.nnx._subclasses import is_frozen
 
 
 def _count(
-    is_ours: bool, layer: nnx.BatchNorm, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None
+    real: Real,
+    layer: nnx.BatchNorm,
+    x: Array,
+    use_running_average: bool | None = None,
+    *,
+    mask: Array | None = None,
+    **options: bool,
 ) -> Array:
-    added = AddedOptions(*(getattr(layer, name) for name in AddedOptions._fields if is_ours))
+    if "tally" not in vars(layer):
+        return real.call(layer, x, use_running_average, mask=mask, **options)
+    added = added_options(real, layer)
     scale, bias = (None if variable is None else variable[...] for variable in (layer.scale, layer.bias))
     tally = vars(layer)["tally"]
     counted = recalibration.count_batch(layer, added, x, scale, bias, mask, tally[...])
     for variable, value in ((tally, counted.tally), (layer.mean, counted.mean), (layer.var, counted.var)):
         store(variable, value)
     return counted.y
-
-
-def _no_dropout(layer: nnx.Dropout, inputs: Array, **options: object) -> Array:
-    return inputs
-
-
-@contextlib.contextmanager
-def _intercepted(cls: type[nnx.Module], instead: Callable[..., Array]) -> Iterator[None]:
-    """nnx has no interceptors, and a subclass may call `cls.__call__` by name. Other threads' calls pass through."""
-    real = vars(cls)["__call__"]
-
-    @functools.wraps(real)
-    def call(layer: nnx.Module, *args: object, **kwargs: object) -> object:
-        applies = recalibration.recalibrating.value and (cls is nnx.Dropout or "tally" in vars(layer))
-        return (instead if applies else real)(layer, *args, **kwargs)
-
-    type.__setattr__(cls, "__call__", call)
-    try:
-        yield
-    finally:
-        type.__setattr__(cls, "__call__", real)
-
-
-def _is_frozen(layer: nnx.BatchNorm) -> bool:
-    return isinstance(layer, FrozenSubclass) or (isinstance(layer, BatchNorm) and layer.frozen)
 
 
 def recalibrate(
@@ -75,7 +54,7 @@ def recalibrate(
     working, model = nnx.clone(model), nnx.clone(model)
     working.eval()
     norms = find(working, nnx.BatchNorm)
-    left_alone = {path: "it is frozen" for path, layer in norms.items() if _is_frozen(layer)}
+    left_alone = {path: "it is frozen" for path, layer in norms.items() if is_frozen(layer)}
     layers = {path: layer for path, layer in norms.items() if path not in left_alone}
     if not layers:
         raise ValueError("recalibrate: the model has no BatchNorm that is not frozen.")
@@ -84,15 +63,10 @@ def recalibrate(
 
     @nnx.jit
     def count(model: nnx.Module, *args: object) -> None:
-        with (
-            _one_at_a_time,
-            _intercepted(nnx.BatchNorm, functools.partial(_count, False)),
-            _intercepted(BatchNorm, functools.partial(_count, True)),
-            _intercepted(nnx.Dropout, _no_dropout),
-        ):
+        with intercepting((nnx.BatchNorm, BatchNorm), _count):
             cast(Callable[..., object], model)(*args, **kwargs)
 
-    recalibration.for_each_batch(functools.partial(count, working), batches, progress)
+    recalibration.for_each_batch("recalibrate", functools.partial(count, working), batches, progress)
     changed, targets = [], find(model, nnx.BatchNorm)
     for path, layer in layers.items():
         tally = vars(layer)["tally"][...]

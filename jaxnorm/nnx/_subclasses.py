@@ -1,4 +1,4 @@
-"""The classes that a user's subclass of a Flax layer becomes. It keeps its own methods, and its super() changes.
+"""The classes that a user's class becomes. A subclass of a Flax layer keeps its own methods, and its super() changes.
 
 They are made on demand. Their names say how, so that pickle finds them in another process too.
 """
@@ -12,8 +12,9 @@ from typing import cast
 from flax import nnx
 from jax import Array
 
-from jaxnorm.nnx._batch import BatchNorm
+from jaxnorm.nnx._batch import BatchNorm, RunningNorm
 from jaxnorm.nnx._norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from jaxnorm.nnx._own_classes import TakenOver
 
 OURS: dict[type[nnx.Module], type[nnx.Module]] = {
     nnx.BatchNorm: BatchNorm,
@@ -71,10 +72,19 @@ class FrozenSubclass(nnx.Module):
         return y
 
 
+def is_frozen(layer: nnx.Module) -> bool:
+    return isinstance(layer, FrozenSubclass) or (isinstance(layer, RunningNorm) and layer.frozen)
+
+
 @functools.cache
 def frozen(cls: type[nnx.Module]) -> type[nnx.Module]:
     between = () if issubclass(cls, BatchNorm) or cls is nnx.BatchNorm else (_AlwaysInfers,)
     return cls if issubclass(cls, FrozenSubclass) else _named("frozen", cls, FrozenSubclass, cls, *between)
+
+
+@functools.cache
+def taken_over(cls: type[nnx.Module]) -> type[nnx.Module]:
+    return _named("taken_over", cls, TakenOver, cls)
 
 
 def __getattr__(name: str) -> type[nnx.Module]:
@@ -84,4 +94,4 @@ def __getattr__(name: str) -> type[nnx.Module]:
     module, _, qualified = original.partition(":")
     own = module == __name__.replace(".", "/")
     cls = __getattr__(qualified) if own else pkgutil.resolve_name(original.replace("/", "."))
-    return {"converted": converted, "frozen": frozen}[maker](cls)
+    return {"converted": converted, "frozen": frozen, "taken_over": taken_over}[maker](cls)

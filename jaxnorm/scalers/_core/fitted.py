@@ -10,23 +10,21 @@ import dataclasses
 import functools
 import math
 import typing
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxnorm._arrays.axes import Axis, Shape
 from jaxnorm._arrays.compiled import hashable
-from jaxnorm.scalers._core import narrowing
-from jaxnorm.scalers._core.device import DeviceBatch, DeviceSample
-from jaxnorm.scalers._core.dispatch import Origin, devices_under, fits_on_host, for_device, freely
+from jaxnorm.scalers._core import jitted, narrowing
+from jaxnorm.scalers._core.dispatch import devices_under, fits_on_host, for_device
 from jaxnorm.scalers._core.host import HostBatch, HostSample
 from jaxnorm.scalers._core.labels import in_fitted_order, labels_of, read_weights
 from jaxnorm.scalers._core.narrowing import Extent
-from jaxnorm.scalers._core.precise import Real, is_concrete, namespace, nan_where, stored_dtype, value
+from jaxnorm.scalers._core.precise import Real, is_concrete, namespace, stored_dtype, value
 from jaxnorm.scalers._core.reading import Data, Reading, read, result_dtype
 from jaxnorm.scalers._core.rows import Batch, Sample
 from jaxnorm.scalers._core.scaler import Scaler, State
@@ -251,8 +249,8 @@ class Fitted(Scaler, Generic[O, S]):
                 statistics = cls._fit(HostSample(kind, table, reading, weights), options)
         else:
             origin, arrays = for_device(reading)
-            site = _Site(kind, table, origin, axis_name, devices_under(reading.values))
-            statistics = _fit_on_device(cls, site, options, arrays, weights)
+            site = jitted.Site(kind, table, origin, axis_name, devices_under(reading.values))
+            statistics = jitted.fit(cls, site, options, arrays, weights)
         return cls.of(kind, table, options, statistics, reading.source.itemsize)._checked(reading)
 
     def update(self, chunk: Data, *, weights: Data | None = None, axis_name: Hashable = None) -> Self:
@@ -267,8 +265,8 @@ class Fitted(Scaler, Generic[O, S]):
             return own._with(statistics, reading.source.itemsize)._checked(reading)
         narrowing.check(self.kind, self._exceeds, reading.source)
         origin, arrays = for_device(reading)
-        site = _Site(self.kind, self.table, origin, axis_name, devices_under(reading.values))
-        return _update_on_device(site, self, arrays, weights)._checked(reading)
+        site = jitted.Site(self.kind, self.table, origin, axis_name, devices_under(reading.values))
+        return jitted.update(site, self, arrays, weights)._checked(reading)
 
     def merge(self, other: Self) -> Self:
         self._check_alike(other)
@@ -278,7 +276,7 @@ class Fitted(Scaler, Generic[O, S]):
         if first is None or second is None:
             names = other.table.names
             self.table.check_names(self.kind, fingerprints(self.table.names), fingerprints(names), names)
-            return _merge_on_device(self, other)
+            return jitted.merge(self, other)
         marks = (np.asarray(scaler._array("columns")) for scaler in (first, second))
         self.table.check_names(self.kind, *marks, other.table.names)  # type: ignore[call-arg, arg-type]
         if not np.array_equal(first._settings(), second._settings()):
@@ -299,7 +297,7 @@ class Fitted(Scaler, Generic[O, S]):
             if not inverse:
                 narrowing.check(self.kind, self._exceeds, reading.source)
             origin, arrays = for_device(reading)
-            (values, *lower), computed = _transform_on_device(origin, inverse, final, self, arrays)
+            (values, *lower), computed = jitted.transform(origin, inverse, final, self, arrays)
             y = Reading(values, reading.source, reading.names, tuple(lower), computed is not None)
         return y if y.values.shape == shape else _reshaped(y, shape)
 
@@ -313,69 +311,3 @@ class Fitted(Scaler, Generic[O, S]):
 
 def _reshaped(reading: Reading, shape: tuple[int, ...]) -> Reading:
     return reading._replace(values=reading.values.reshape(shape), lower=tuple(a.reshape(shape) for a in reading.lower))
-
-
-class _Site(NamedTuple):
-    """What is static about data that is fitted on a device."""
-
-    kind: str
-    table: Table
-    origin: Origin
-    axis_name: Hashable
-    devices: int
-
-    def sample(self, arrays: tuple[Array, ...], weights: Array | None) -> DeviceSample:
-        return DeviceSample(self.kind, self.table, self.origin.reading(arrays), weights, self.axis_name, self.devices)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _fit_on_device(
-    cls: type[Fitted[O, S]], site: _Site, options: O, arrays: tuple[Array, ...], weights: Array | None
-) -> S:
-    def fit(arrays: tuple[Array, ...], weights: Array | None) -> S:
-        return cls._fit(site.sample(arrays, weights), options)
-
-    return freely(fit, arrays[0], like_x=False)(arrays, weights)
-
-
-F = TypeVar("F", bound=Fitted)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _update_on_device(site: _Site, scaler: F, arrays: tuple[Array, ...], weights: Array | None) -> F:
-    def update(scaler: F, arrays: tuple[Array, ...], weights: Array | None) -> F:
-        return scaler._with(scaler._updated(site.sample(arrays, weights)), site.origin.source.itemsize)
-
-    return freely(update, arrays[0], like_x=False)(scaler, arrays, weights)
-
-
-@jax.jit
-def _merge_on_device(first: F, second: F) -> F:
-    """A traced merge cannot raise, so unlike scalers give one that is blank."""
-
-    def merge() -> F:
-        unlike = nan_where(jnp.any(first._settings() != second._settings()))
-        return first._with(first._merged(second.fitted), second._array("data_bytes") + unlike)
-
-    return freely(merge, jnp.zeros(()), like_x=False)()
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _transform_on_device(
-    origin: Origin, inverse: bool, final: bool, scaler: Fitted, arrays: tuple[Array, ...]
-) -> tuple[tuple[Real, ...], tuple[()] | None]:
-    """The result's pieces, and whether it is `computed`, as a structure that `jit` can return."""
-
-    def transform(scaler: Fitted, arrays: tuple[Array, ...]) -> tuple[tuple[Real, ...], tuple[()] | None]:
-        batch, data_bytes = DeviceBatch(scaler.table, origin.reading(arrays), final), scaler._array("data_bytes")
-        run: Callable[[Batch], Reading] = scaler._backward if inverse else scaler._forward
-        y, extent = run(batch), None if inverse else scaler._extent()
-        # Where values cannot raise, a blank scaler and data that has lost its digits give NaN.
-        lost = False if extent is None else (data_bytes > 4) & narrowing.loses(extent, origin.source)
-        values = y.values + jax.lax.stop_gradient(nan_where(lost | jnp.isnan(data_bytes)))
-        if final:
-            dtype = result_dtype(origin.source)
-            return (values.astype(jnp.promote_types(dtype, jnp.float32) if inverse else dtype),), ()
-        return (values, *y.lower), () if y.computed else None
-
-    return freely(transform, arrays[0], like_x=True)(scaler, arrays)

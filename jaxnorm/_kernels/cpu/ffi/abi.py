@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 # The versions whose layout the tests have held against the header.
-TESTED_VERSIONS = ((0, 3), (0, 4), (0, 5))
+TESTED_VERSIONS = ((0, 3), (0, 4), (0, 5), (0, 6))
 METADATA_EXTENSION, NOT_FOUND, RESOURCE_EXHAUSTED = 1, 5, 8
 
 

@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 import jaxnorm.linen
 import jaxnorm.nnx
 from jaxnorm.nnx import convert, fold, freeze
+from tests.models.test_surgery import Doubled, Net, X, simple, snapshot
 from tests.oracle import assert_close, normal
-from tests.test_surgery import Doubled, Net, X, simple, snapshot
 
 recalibrate = partial(jaxnorm.nnx.recalibrate, progress=False)
 linen_recalibrate = partial(jaxnorm.linen.recalibrate, progress=False)
@@ -138,7 +138,7 @@ def test_converted_and_frozen_subclasses_load_in_another_process():
     layer = Doubled(4, rngs=nnx.Rngs(0))
     classes = [type(convert(layer)), type(freeze(layer)), type(freeze(convert(layer)))]
     code = "import pickle, sys; assert [c.__name__ for c in pickle.load(sys.stdin.buffer)] == ['Doubled'] * 3"
-    subprocess.run([sys.executable, "-c", code], input=pickle.dumps(classes), cwd=Path(__file__).parents[1], check=True)
+    subprocess.run([sys.executable, "-c", code], input=pickle.dumps(classes), cwd=Path(__file__).parents[2], check=True)
 
 
 def test_a_subclass_that_gets_around_freeze_raises_and_keeps_its_statistics():

@@ -1,0 +1,232 @@
+"""Measure a model's norms as it runs.
+
+Each call sends a few numbers for each channel to the host. Unlike a variable, that works under any of a
+model's own transformations. Batch norms use their batch's statistics meanwhile, as in training, so a layer
+is never blamed for what the layers before it did.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxnorm._arrays.axes import Axes, Shape, others, size_of
+from jaxnorm._arrays.checks import Checks
+from jaxnorm._arrays.compiled import read_number
+from jaxnorm._functions.explain import explain
+from jaxnorm._functions.moments import Moments, moments
+from jaxnorm._functions.normalize import Sets
+from jaxnorm._layers import recalibration
+from jaxnorm._layers.advice import Arithmetic, Batches, advised
+from jaxnorm._layers.diagnosis import Diagnosis, Finding
+from jaxnorm._layers.recalibration import AddedOptions, FlaxBatchNorm
+from jaxnorm._layers.recipe import Recipe, follow
+from jaxnorm._layers.shared import FlaxLayer
+
+# A block that the model jits itself holds its callbacks, so it must be traced anew for each examination.
+_examining = jax.make_user_context(None)
+
+
+class Seen(NamedTuple):
+    """One call of a norm, in either API."""
+
+    path: str
+    kind: str  # the name of Flax's class
+    is_ours: bool
+    layer: object
+    arrays: Mapping[str, Array]  # its variables, under Flax's names
+    x: Array
+    mask: Array | None
+
+
+class _Site(NamedTuple):
+    """What is static about a call."""
+
+    path: str
+    kind: str
+    is_ours: bool
+    cancels: bool  # whether the layer takes its variance as E[x²] − E[x]²
+    frozen: bool
+    sets: Sets
+    shape: Shape
+    dtype: np.dtype
+
+
+class _Stored(NamedTuple):
+    mean: Array
+    var: Array
+    scale: Array
+    momentum: Array | float
+
+
+class _Sample(NamedTuple):
+    """What one call sends."""
+
+    channels: Moments  # over all but the feature axes
+    set_size: Array
+    offset: Array
+    epsilon: Array | float
+    stored: _Stored | None
+
+
+def _sets_of(seen: Seen) -> tuple[Sets, Axes]:
+    """The sets, and the feature axes."""
+    check, option = Checks(seen.x.shape), functools.partial(getattr, seen.layer)
+    if seen.kind in ("LayerNorm", "RMSNorm"):
+        return Sets(check.axes(option("reduction_axes")), None, seen.kind == "LayerNorm"), check.axes(
+            option("feature_axes")
+        )
+    if seen.kind == "InstanceNorm":
+        features = check.axes(option("feature_axes"))
+        return Sets(others(check.rank, (0, *features)), None), features
+    features = check.axes(option("feature_axis", -1) if seen.is_ours else -1)
+    reduced = others(check.rank, (0,)) if option("reduction_axes") is None else check.axes(option("reduction_axes"))
+    groups = option("num_groups") or size_of(check.shape, features) // option("group_size")
+    return Sets(tuple(i for i in reduced if i not in features), features, groups=groups), features
+
+
+def _of_sets(x: Array, mask: Array | None, sets: Sets) -> Moments:
+    if sets.groups is None or sets.features is None:
+        return moments(x, axis=sets.axes, mask=mask)
+    (axis,) = sets.features
+    shape = (*x.shape[:axis], sets.groups, -1, *x.shape[axis + 1 :])
+    mask = None if mask is None else jnp.broadcast_to(mask, x.shape).reshape(shape)
+    return moments(x.reshape(shape), axis=[axis + 1, *(i + (i > axis) for i in sets.axes)], mask=mask)
+
+
+def _size_and_offset(sets: Moments, epsilon: Array | float) -> tuple[Array, Array]:
+    """The mean size of the sets that have members, and their largest mean in deviations."""
+    assert sets.count is not None
+    varies = sets.usable & (sets.var > epsilon)
+    offset = jnp.where(varies, abs(sets.mean) / jnp.sqrt(jnp.where(varies, sets.var, 1)), 0).max(initial=0)
+    return sets.count.sum() / jnp.maximum((sets.count > 0).sum(), 1), offset
+
+
+def _change(mean: np.ndarray, var: np.ndarray, other: tuple[np.ndarray, np.ndarray], epsilon: float) -> np.ndarray:
+    """The mean square by which x̂ moves, if data of this mean and variance is normalized with `other`."""
+    gain = np.sqrt((var + epsilon) / (other[1] + epsilon))
+    return (gain - 1) ** 2 * var / (var + epsilon) + (mean - other[0]) ** 2 / (other[1] + epsilon)
+
+
+def _implementation(site: _Site) -> str:
+    if not site.is_ours:
+        return "Flax"
+    if site.frozen:
+        return "xla"
+    norm = functools.partial(follow, Recipe(site.sets, 1e-5, None, None, False), [], dtype=site.dtype)
+    return explain(lambda: norm(jnp.zeros(site.shape, site.dtype)))[0].implementation
+
+
+@np.errstate(all="ignore")
+def _finding(path: str, site: _Site, samples: Sequence[_Sample]) -> Finding:
+    means, variances, counts = (
+        np.array([np.ravel(getattr(sample.channels, name)) for sample in samples], float)
+        for name in ("mean", "var", "count")
+    )
+    finite = np.isfinite(means + variances)
+    counts, means, variances = (np.where(finite, a, 0) for a in (counts, means, variances))
+    shares, epsilon = counts / np.maximum(counts.sum(0), 1), float(samples[0].epsilon)
+    mean = (shares * means).sum(0)
+    var = (shares * (variances + (means - mean) ** 2)).sum(0)
+    dead = (var <= epsilon) & (counts.sum(0) > 1) & (var <= 1e-6 * np.maximum(var.max(), 1e-30))
+    finding = Finding(
+        path=path,
+        kind=site.kind,
+        implementation=_implementation(site),
+        set_size=round(float(np.mean([sample.set_size for sample in samples]))),
+        offset=float(max(sample.offset for sample in samples)),
+        channels=len(mean),
+        dead_channels=int(dead.sum()),
+    )
+    arithmetic = Arithmetic(site.cancels, float(jnp.finfo(site.dtype).eps), bool(finite.all()))
+    if (stored := samples[0].stored) is None:
+        return advised(finding, arithmetic)
+
+    # A channel counts as much as it does in the output.
+    running = np.ravel(stored.mean).astype(float), np.ravel(stored.var).astype(float)
+    weights = np.ravel(stored.scale).astype(float) ** 2 * (counts.sum(0) > 0)
+    weights = weights / weights.sum() if weights.any() else np.full(len(mean), 1 / len(mean))
+
+    def size(squares: np.ndarray) -> float:
+        return math.sqrt(total) if (total := float((squares * weights).sum())) >= 0 else math.inf
+
+    noise = size((shares * _change(means, variances, (mean, var), epsilon)).sum(0))
+    finding = dataclasses.replace(
+        finding,
+        mean_shift=size((running[0] - mean) ** 2 / (var + epsilon)),
+        std_ratio=float(np.exp((weights * np.log((running[1] + epsilon) / (var + epsilon))).sum() / 2)),
+        staleness=size(_change(mean, var, running, epsilon)),
+        output_change=0.0 if site.frozen else size((shares * _change(means, variances, running, epsilon)).sum(0)),
+    )
+    # So few batches, or rows, could be this far from the population by chance.
+    chance = max(noise / math.sqrt(max(len(samples) - 1, 1)), math.sqrt(1.5 / max(counts.sum(0).max(), 1)))
+    untouched = bool((running[0] == 0).all() and (running[1] == 1).all())
+    return advised(finding, arithmetic, Batches(noise, chance, float(stored.momentum), untouched, site.frozen))
+
+
+class Examination:
+    def __init__(self) -> None:
+        self._calls: list[tuple[_Site, _Sample]] = []
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with _examining(object()):
+            yield
+        jax.effects_barrier()
+
+    def _send(self, seen: Seen, sets: Sets, frozen: bool, sample: _Sample) -> None:
+        cancels = not seen.is_ours and sets.center and getattr(seen.layer, "use_fast_variance", True)
+        dtype = np.dtype(seen.x.dtype if jnp.issubdtype(seen.x.dtype, jnp.floating) else np.float32)
+        site = _Site(seen.path, seen.kind, seen.is_ours, cancels, frozen, sets, seen.x.shape, dtype)
+        jax.debug.callback(lambda sample: self._calls.append((site, jax.tree.map(np.array, sample))), sample)
+
+    def batch_norm(self, seen: Seen, added: AddedOptions, frozen: bool) -> Array:
+        """It returns the layer's output with the batch's own statistics."""
+        layer, arrays = cast(FlaxBatchNorm, seen.layer), seen.arrays
+        scale, tally = arrays.get("scale"), recalibration.empty_tally(arrays["mean"])
+        counted = recalibration.count_batch(layer, added, seen.x, scale, arrays.get("bias"), seen.mask, tally)
+        axes = others(seen.x.ndim, Checks(seen.x.shape).axes(layer.axis))
+        own, epsilon = moments(seen.x, axis=axes, mask=seen.mask), read_number(layer.epsilon, "epsilon")
+        momentum = read_number(layer.momentum, "momentum")
+        stored = _Stored(
+            arrays["mean"], arrays["var"], jnp.ones_like(counted.mean) if scale is None else scale, momentum
+        )
+        # The tally spans the devices that the layer does, but leaves out what is not finite.
+        pooled = recalibration.moments_in(counted.tally)
+        channels = Moments(pooled.mean + 0 * own.var.reshape(pooled.mean.shape), pooled.var, pooled.count)
+        self._send(
+            seen, Sets(axes, None), frozen, _Sample(channels, *_size_and_offset(pooled, epsilon), epsilon, stored)
+        )
+        return counted.y
+
+    def other_norm(self, seen: Seen) -> None:
+        (sets, features), epsilon = _sets_of(seen), read_number(cast(FlaxLayer, seen.layer).epsilon, "epsilon")
+        channels = moments(seen.x, axis=others(seen.x.ndim, features), mask=seen.mask)
+        found = _size_and_offset(_of_sets(seen.x, seen.mask, sets), epsilon)
+        self._send(seen, sets, False, _Sample(channels, *found, epsilon, None))
+
+    def diagnosis(self, paths: Sequence[str]) -> Diagnosis:
+        """`paths` are those of the norms that the model is known to have."""
+        # Layers that are stacked for `scan` share a path, and differ in their stored statistics.
+        layers: dict[str, dict[object, list[tuple[_Site, _Sample]]]] = {}
+        for site, sample in self._calls:
+            stored = sample.channels.mean.shape if sample.stored is None else np.stack(sample.stored[:2]).tobytes()
+            layers.setdefault(site.path, {}).setdefault(stored, []).append((site, sample))
+        findings = [
+            _finding(path if len(stack) == 1 else f"{path}[{i}]", calls[0][0], [sample for _, sample in calls])
+            for path, stack in layers.items()
+            for i, calls in enumerate(stack.values())
+        ]
+        if not findings:
+            raise ValueError("diagnose: the batches reached no norm of Flax's or ours.")
+        findings.sort(key=lambda finding: (-finding.severity, -(finding.output_change or 0)))
+        return Diagnosis(tuple(findings), tuple(path for path in paths if path not in layers))

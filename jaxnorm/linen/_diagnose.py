@@ -1,0 +1,68 @@
+"""Find what is wrong with a linen model's norms."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import cast
+
+import jax
+from flax import linen, traverse_util
+from flax.linen.module import InterceptorContext
+from flax.typing import VariableDict
+from jax import Array
+
+from jaxnorm._layers import recalibration
+from jaxnorm._layers.diagnosis import Diagnosis
+from jaxnorm._layers.examination import Examination, Seen
+from jaxnorm._layers.report import path_name
+from jaxnorm._layers.takeover import looks_like_a_norm
+from jaxnorm.linen._calls import OURS, Args, Call, Kwargs, added_options, defining_class, marked, own_arrays
+from jaxnorm.linen._rewrite import is_frozen, is_under
+
+
+def _examine(
+    examination: Examination, others: list[str], call: Call, args: Args, kwargs: Kwargs, context: InterceptorContext
+) -> object:
+    layer, cls = context.module, defining_class(context, (*OURS, *OURS.values()))
+    if defining_class(context, [linen.Dropout]):
+        return args[0] if args else kwargs["inputs"]
+    if context.method_name != "__call__" or layer.scope is None:
+        return call(*args, **kwargs)
+    path, arrays = path_name(layer.path), own_arrays(layer, "params", "batch_stats")
+    if cls is None:
+        if looks_like_a_norm(type(layer), {name: getattr(a, "shape", ()) for name, a in arrays.items()}):
+            others.append(path)
+        return call(*args, **kwargs)
+    x, mask = cast(Array, args[0] if args else kwargs["x"]), cast(Array | None, kwargs.get("mask"))
+    seen = Seen(path, cls.__name__, cls not in OURS or is_under(layer, "convert"), layer, arrays, x, mask)
+    if cls.__name__ != "BatchNorm":
+        examination.other_norm(seen)
+    elif "mean" in arrays:  # A folded one has no variables.
+        y = examination.batch_norm(seen, added_options(layer), is_frozen(layer))
+        if not is_frozen(layer):
+            return y
+    return call(*args, **kwargs)
+
+
+def diagnose(
+    module: linen.Module,
+    variables: VariableDict,
+    batches: Iterable[object],
+    *,
+    progress: bool = False,
+    **kwargs: object,
+) -> Diagnosis:
+    """Measure each norm on `batches`, as `jaxnorm.nnx.diagnose` describes. `kwargs` go to `module.apply`."""
+    examination = Examination()
+    flat = traverse_util.flatten_dict(variables.get("batch_stats", {}))
+    paths = [path_name(key[:-1]) for key in flat if key[-1] == "mean"]
+
+    @jax.jit
+    def run(variables: VariableDict, *args: object) -> None:
+        with linen.intercept_methods(functools.partial(_examine, examination, paths)):
+            cast(Call, module.apply)(marked(variables), *args, mutable="batch_stats", **kwargs)
+
+    with examination.running():
+        recalibration.for_each_batch("diagnose", functools.partial(run, variables), batches, progress)
+    return examination.diagnosis(list(dict.fromkeys(paths)))
