@@ -10,7 +10,7 @@ demo: $(VENV)/has-demo
 	$(BIN)/python -m jaxnorm
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 -q $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -q $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

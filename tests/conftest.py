@@ -75,6 +75,14 @@ def pytest_runtest_call(item):
 
 
 @pytest.fixture
+def quick_compiles():
+    """For tests of logic, and not of rounding. Most of their time would go into optimizing tiny programs."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64():
         yield

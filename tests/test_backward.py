@@ -11,6 +11,8 @@ import jaxnorm as jn
 from jaxnorm import backward
 from tests.oracle import affine, assert_close, normal, step
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def test_the_papers_six_equations_one_at_a_time(x64):
     (dy, x), (scale, bias) = jnp.float64(normal(2, 7, 3)), jnp.float64(normal(2, 3, seed=1))

@@ -12,6 +12,8 @@ import jaxnorm.nnx
 from tests.oracle import assert_close, normal, plain
 from tests.test_layers import ONE, Layer, apis
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X = 2 * normal(12, 5, 8) + 1
 make = partial(Layer, name="BatchNorm", x=X[:1], momentum=0.0)
 

@@ -16,7 +16,10 @@ import jaxnorm as jn
 import jaxnorm.nnx
 from tests.oracle import FIVE, Norm, assert_close, in_float64, normal, step, true_step
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+pytestmark = [
+    pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices"),
+    pytest.mark.usefixtures("quick_compiles"),
+]
 COUNTS = [(8, 5, 2, 1), (8, 8, 3, 0)]
 MOVES = re.compile("all-gather|all-to-all|collective-permute")
 

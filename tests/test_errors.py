@@ -12,6 +12,8 @@ import jaxnorm.linen
 import jaxnorm.nnx
 from tests.oracle import TEN, assert_close, step, true_step
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X = np.ones((2, 3, 4, 6), "float32")
 KEY = jax.random.key(0)
 

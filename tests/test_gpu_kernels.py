@@ -19,6 +19,8 @@ from jaxnorm._math import norm as formulas
 from jaxnorm._math.operands import BackwardInputs
 from tests.oracle import EPSILON, FIVE, Norm, assert_close, normal, plain, step, true_step
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need JAX 0.11.2")
 LAYER, RMS, *_ = FIVE
 

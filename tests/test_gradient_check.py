@@ -11,6 +11,8 @@ import jaxnorm as jn
 import jaxnorm.__main__ as self_check
 from tests.oracle import normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X = normal(6, 5)
 
 

@@ -14,6 +14,8 @@ import jaxnorm as jn
 import jaxnorm.nnx
 from tests.oracle import FIVE, Norm, assert_close, normal, step
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X = jnp.asarray(normal(8, 6))
 FUNCTIONS = {
     "layer": jn.layer_norm,

@@ -18,6 +18,8 @@ import jaxnorm.linen
 import jaxnorm.nnx
 from tests.oracle import FIVE, affine, assert_close, normal, plain
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 RANDOM = {"scale_init": nnx.initializers.normal(1), "bias_init": nnx.initializers.normal(1)}
 PLAIN = {
     "LayerNorm": RANDOM,
@@ -119,7 +121,9 @@ def test_positional_fields_and_signatures_are_flaxs():
         ours, theirs = (
             inspect.signature(getattr(library.nnx, name).__call__).parameters for library in (jaxnorm, flax)
         )
-        assert [(p.name, p.kind) for p in ours.values()] == [(p.name, p.kind) for p in theirs.values()]
+        assert [(p.name, p.kind) for p in ours.values() if p.name != "update_stats"] == [
+            (p.name, p.kind) for p in theirs.values()
+        ]
 
 
 def test_nnx_metadata_modes_and_custom_promotion():

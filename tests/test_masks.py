@@ -10,6 +10,8 @@ import pytest
 import jaxnorm as jn
 from tests.oracle import FIVE, TEN, assert_close, check_step, in_float64, normal, step
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 SHAPE = (4, 41, 38)
 
 

@@ -13,6 +13,8 @@ from jax import export, lax
 import jaxnorm as jn
 from tests.oracle import FIVE, assert_close, in_float64, step
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def loss(f):
     return lambda *args: jnp.sin(f(*args)).sum()

@@ -16,6 +16,8 @@ import jaxnorm.nnx
 from jaxnorm._math.inverse_root import inverse_root
 from tests.oracle import assert_close, normal, plain, step
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X = normal(8, 25, 6) @ (np.eye(6, dtype="float32") + 0.3 * normal(6, 6, seed=1)) + 3
 SCALE, BIAS = normal(2, 6, seed=2)
 

@@ -13,6 +13,7 @@ _FLOAT32 = 2.0**-23
 
 
 class Arithmetic(NamedTuple):
+    centers: bool
     cancels: bool  # whether the layer takes its variance as E[x²] − E[x]²
     rounding: float  # the ε of the input's dtype
     finite: bool  # whether the input always was
@@ -61,7 +62,7 @@ def _faults(finding: Finding, arithmetic: Arithmetic, batches: Batches | None) -
         error / _ROUNDED / 4,
         "Its mean is so large that its input's dtype rounds the signal. Use a wider dtype before it.",
     )
-    if finding.set_size <= (1 if finding.kind == "RMSNorm" else 2):
+    if finding.set_size <= (2 if arithmetic.centers else 1):
         yield 2, "Its sets are so small that its output is at most a sign. Normalize over more values."
     advice = "Most of its channels are constant. Look for dead units before it, and lower the learning rate."
     yield finding.dead_channels / finding.channels / 0.5, advice

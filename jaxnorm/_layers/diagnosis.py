@@ -97,7 +97,7 @@ class Diagnosis(Sequence[Finding]):
     def __repr__(self) -> str:
         rows = [_HEADS, *map(_cells, self)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        aligns = "<<>>>>>><"
+        aligns = "<<" + ">" * 6 + "<"
         lines = ("  ".join(map(format, row, (f"{a}{w}" for a, w in zip(aligns, widths, strict=True)))) for row in rows)
         return "\n".join([*map(str.rstrip, lines), "", *self._notes()])
 

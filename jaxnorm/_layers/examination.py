@@ -1,17 +1,19 @@
 """Measure a model's norms as it runs.
 
 Each call sends a few numbers for each channel to the host. Unlike a variable, that works under any of a
-model's own transformations. Batch norms use their batch's statistics meanwhile, as in training, so a layer
+model's own transformations. `linen.scan` refuses side effects, so the callback passes for pure, and stays in the
+program because the layer's output adds its result, which is 0.
+
+Batch norms use their batch's statistics meanwhile, as in training, so a layer
 is never blamed for what the layers before it did.
 """
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import jax
@@ -147,7 +149,7 @@ def _finding(path: str, site: _Site, samples: Sequence[_Sample]) -> Finding:
         channels=len(mean),
         dead_channels=int(dead.sum()),
     )
-    arithmetic = Arithmetic(site.cancels, float(jnp.finfo(site.dtype).eps), bool(finite.all()))
+    arithmetic = Arithmetic(site.sets.center, site.cancels, float(jnp.finfo(site.dtype).eps), bool(finite.all()))
     if (stored := samples[0].stored) is None:
         return advised(finding, arithmetic)
 
@@ -173,24 +175,44 @@ def _finding(path: str, site: _Site, samples: Sequence[_Sample]) -> Finding:
     return advised(finding, arithmetic, Batches(noise, chance, float(stored.momentum), untouched, site.frozen))
 
 
+def noted(path: str, layer: object, recipe: Recipe, x: Array, y: Array) -> Array:
+    """The output of a user's own class that `convert` took over. Its call is sent if it is being examined."""
+    if _examining.value is None:
+        return y
+    features = recipe.scale.axes if recipe.scale else recipe.sets.features or (x.ndim - 1,)
+    seen = Seen(path, type(layer).__name__, True, layer, {}, x, None)
+    return _examining.value._stateless(seen, y, recipe.sets, features, recipe.epsilon)
+
+
+def arrays_in(outputs: object) -> list[Array]:
+    """What a traced model must return, so that none of its layers is dropped as unused."""
+    return [leaf for leaf in jax.tree.leaves(outputs) if isinstance(leaf, Array)]
+
+
 class Examination:
     def __init__(self) -> None:
         self._calls: list[tuple[_Site, _Sample]] = []
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        with _examining(object()):
-            yield
-        jax.effects_barrier()
+    def run(self, model: Callable[..., list[Array]], batches: Iterable[object], progress: bool) -> None:
+        with _examining(self):
+            recalibration.for_each_batch(
+                "diagnose", lambda *args: jax.block_until_ready(model(*args)), batches, progress
+            )
 
-    def _send(self, seen: Seen, sets: Sets, frozen: bool, sample: _Sample) -> None:
+    def _sent(self, seen: Seen, y: Array, sets: Sets, frozen: bool, sample: _Sample) -> Array:
         cancels = not seen.is_ours and sets.center and getattr(seen.layer, "use_fast_variance", True)
         dtype = np.dtype(seen.x.dtype if jnp.issubdtype(seen.x.dtype, jnp.floating) else np.float32)
         site = _Site(seen.path, seen.kind, seen.is_ours, cancels, frozen, sets, seen.x.shape, dtype)
-        jax.debug.callback(lambda sample: self._calls.append((site, jax.tree.map(np.array, sample))), sample)
 
-    def batch_norm(self, seen: Seen, added: AddedOptions, frozen: bool) -> Array:
-        """It returns the layer's output with the batch's own statistics."""
+        def receive(sample: _Sample) -> np.ndarray:
+            self._calls.append((site, jax.tree.map(np.array, sample)))
+            return np.zeros((), y.dtype)
+
+        sample = jax.lax.stop_gradient(sample)
+        return y + jax.pure_callback(receive, jax.ShapeDtypeStruct((), y.dtype), sample, vmap_method="sequential")
+
+    def batch_norm(self, seen: Seen, added: AddedOptions, frozen_output: Array | None) -> Array:
+        """The output with the batch's own statistics, unless the layer is frozen."""
         layer, arrays = cast(FlaxBatchNorm, seen.layer), seen.arrays
         scale, tally = arrays.get("scale"), recalibration.empty_tally(arrays["mean"])
         counted = recalibration.count_batch(layer, added, seen.x, scale, arrays.get("bias"), seen.mask, tally)
@@ -203,16 +225,17 @@ class Examination:
         # The tally spans the devices that the layer does, but leaves out what is not finite.
         pooled = recalibration.moments_in(counted.tally)
         channels = Moments(pooled.mean + 0 * own.var.reshape(pooled.mean.shape), pooled.var, pooled.count)
-        self._send(
-            seen, Sets(axes, None), frozen, _Sample(channels, *_size_and_offset(pooled, epsilon), epsilon, stored)
-        )
-        return counted.y
+        sample = _Sample(channels, *_size_and_offset(pooled, epsilon), epsilon, stored)
+        y = counted.y if frozen_output is None else frozen_output
+        return self._sent(seen, y, Sets(axes, None), frozen_output is not None, sample)
 
-    def other_norm(self, seen: Seen) -> None:
-        (sets, features), epsilon = _sets_of(seen), read_number(cast(FlaxLayer, seen.layer).epsilon, "epsilon")
+    def _stateless(self, seen: Seen, y: Array, sets: Sets, features: Axes, epsilon: float | Array) -> Array:
         channels = moments(seen.x, axis=others(seen.x.ndim, features), mask=seen.mask)
         found = _size_and_offset(_of_sets(seen.x, seen.mask, sets), epsilon)
-        self._send(seen, sets, False, _Sample(channels, *found, epsilon, None))
+        return self._sent(seen, y, sets, False, _Sample(channels, *found, epsilon, None))
+
+    def other_norm(self, seen: Seen, y: Array) -> Array:
+        return self._stateless(seen, y, *_sets_of(seen), read_number(cast(FlaxLayer, seen.layer).epsilon, "epsilon"))
 
     def diagnosis(self, paths: Sequence[str]) -> Diagnosis:
         """`paths` are those of the norms that the model is known to have."""
@@ -227,6 +250,7 @@ class Examination:
             for i, calls in enumerate(stack.values())
         ]
         if not findings:
-            raise ValueError("diagnose: the batches reached no norm of Flax's or ours.")
+            fix = f" To examine those at {', '.join(paths[:4])}, first name their classes to convert." if paths else ""
+            raise ValueError(f"diagnose: the batches reached no norm of Flax's or ours.{fix}")
         findings.sort(key=lambda finding: (-finding.severity, -(finding.output_change or 0)))
         return Diagnosis(tuple(findings), tuple(path for path in paths if path not in layers))

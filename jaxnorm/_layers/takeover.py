@@ -18,12 +18,14 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jaxnorm._arrays.axes import Shape
 from jaxnorm._kernels.choose import use_implementation
 from jaxnorm._layers.data_flow import all_jaxprs
+from jaxnorm._layers.recalibration import watching
 from jaxnorm._layers.recipe import Recipe, Refusal, follow, read_off
 
 # A layer as a pure function of its arrays and its input.
 Function: TypeAlias = Callable[[Sequence[Array], Array], Array]
 
 _FLOAT32 = np.dtype(np.float32)
+_NOT_ONE_ARRAY = "does not return one array of its input's shape"
 _LONGEST = 16  # A trial input's axes are cut to this, where they hold no features.
 
 
@@ -71,7 +73,7 @@ def _try(function: Function, shapes: Sequence[Shape], shape: Shape) -> Recipe:
     abstract = [jax.ShapeDtypeStruct(s, _FLOAT32) for s in shapes], jax.ShapeDtypeStruct(shape, _FLOAT32)
     program, result = jax.make_jaxpr(function, return_shape=True)(*abstract)
     if getattr(result, "shape", None) != shape:
-        raise Refusal("does not return one array of its input's shape")
+        raise Refusal(_NOT_ONE_ARRAY)
     is_half = re.search(r"\bb?f16\[", str(program)) is not None
     tolerance, z = 1e-2 if is_half else 1e-5, np.random.default_rng(0).normal(size=shape)
     theirs = _with_gradients(function)
@@ -165,9 +167,12 @@ def _slot(key: Hashable) -> list[Plan | str]:
 
 
 def _planned(original: Original, arrays: Sequence[Array], x: Array) -> Plan:
-    program, result = jax.make_jaxpr(original.call, return_shape=True)(arrays, x)
+    with watching(None):
+        program, result = jax.make_jaxpr(original.call, return_shape=True)(arrays, x)
     if any(isinstance(constant, jax.core.Tracer) for constant in program.consts):
         raise Refusal("reads a traced value that is neither its input nor its parameter")
+    if not isinstance(result, jax.ShapeDtypeStruct):
+        raise Refusal(_NOT_ONE_ARRAY)
     key = str(program), *(np.asarray(constant).tobytes() for constant in program.consts)
     if key not in _by_program:
         try:

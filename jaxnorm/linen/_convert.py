@@ -10,6 +10,7 @@ from flax import linen, traverse_util
 from jax import Array
 
 from jaxnorm._layers import takeover
+from jaxnorm._layers.examination import noted
 from jaxnorm._layers.filters import EVERY_LAYER, Filter, checked_filter, matches
 from jaxnorm._layers.recipe import Refusal
 from jaxnorm._layers.report import Reporter, log, path_name
@@ -73,7 +74,9 @@ class _Convert(Rule):
         except Refusal as refusal:
             raise ValueError(takeover.refusal_message(type(visit.layer), path_name(visit.path), refusal)) from None
         visit.changed()
-        return plan(list(named.values()), x) if first is None else first
+        if first is not None:
+            return first
+        return noted(path_name(visit.layer.path), visit.layer, plan.recipe, x, plan(list(named.values()), x))
 
     def apply(self, visit: Visit) -> object:
         layer = visit.layer

@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxnorm._layers import recalibration
 from jaxnorm._layers.diagnosis import Diagnosis
-from jaxnorm._layers.examination import Examination, Seen
+from jaxnorm._layers.examination import Examination, Seen, arrays_in
 from jaxnorm._layers.report import path_name
 from jaxnorm._layers.takeover import looks_like_a_norm
 from jaxnorm.linen._calls import OURS, Args, Call, Kwargs, added_options, defining_class, marked, own_arrays
@@ -27,7 +27,7 @@ def _examine(
     layer, cls = context.module, defining_class(context, (*OURS, *OURS.values()))
     if defining_class(context, [linen.Dropout]):
         return args[0] if args else kwargs["inputs"]
-    if context.method_name != "__call__" or layer.scope is None:
+    if context.method_name != "__call__" or layer.scope is None or not recalibration.watching.value:
         return call(*args, **kwargs)
     path, arrays = path_name(layer.path), own_arrays(layer, "params", "batch_stats")
     if cls is None:
@@ -37,12 +37,11 @@ def _examine(
     x, mask = cast(Array, args[0] if args else kwargs["x"]), cast(Array | None, kwargs.get("mask"))
     seen = Seen(path, cls.__name__, cls not in OURS or is_under(layer, "convert"), layer, arrays, x, mask)
     if cls.__name__ != "BatchNorm":
-        examination.other_norm(seen)
-    elif "mean" in arrays:  # A folded one has no variables.
-        y = examination.batch_norm(seen, added_options(layer), is_frozen(layer))
-        if not is_frozen(layer):
-            return y
-    return call(*args, **kwargs)
+        return examination.other_norm(seen, cast(Array, call(*args, **kwargs)))
+    if "mean" not in arrays:  # It was folded.
+        return call(*args, **kwargs)
+    frozen_output = cast(Array, call(*args, **kwargs)) if is_frozen(layer) else None
+    return examination.batch_norm(seen, added_options(layer), frozen_output)
 
 
 def diagnose(
@@ -59,10 +58,9 @@ def diagnose(
     paths = [path_name(key[:-1]) for key in flat if key[-1] == "mean"]
 
     @jax.jit
-    def run(variables: VariableDict, *args: object) -> None:
+    def run(variables: VariableDict, *args: object) -> list[Array]:
         with linen.intercept_methods(functools.partial(_examine, examination, paths)):
-            cast(Call, module.apply)(marked(variables), *args, mutable="batch_stats", **kwargs)
+            return arrays_in(cast(Call, module.apply)(marked(variables), *args, mutable="batch_stats", **kwargs))
 
-    with examination.running():
-        recalibration.for_each_batch("diagnose", functools.partial(run, variables), batches, progress)
+    examination.run(functools.partial(run, variables), batches, progress)
     return examination.diagnosis(list(dict.fromkeys(paths)))

@@ -47,7 +47,7 @@ def _infers(layer: linen.Module, args: Args, kwargs: Kwargs) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Fold(Rule):
-    tool, precedence = "fold", 0
+    tool, precedence, reaches_outside = "fold", 0, False
     pairs: tuple[Pair, ...]
 
     def _linear(self, visit: Visit, pair: Pair) -> OutputOfFoldedLayer:

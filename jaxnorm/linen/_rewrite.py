@@ -53,6 +53,7 @@ class Visit(NamedTuple):
 class Rule:
     tool: ClassVar[str]
     precedence: ClassVar[int]  # The lowest is asked first.
+    reaches_outside: ClassVar[bool] = True  # whether it covers layers that the module calls but does not own
     report: Reporter | None
 
     def apply(self, visit: Visit) -> object:
@@ -87,6 +88,8 @@ def _under(layer: linen.Module) -> Iterator[tuple[Rule, tuple[str, ...]]]:
     for rule, root in _active.value:
         if path[: len(root)] == root:
             yield rule, path[len(root) :]
+        elif rule.reaches_outside:
+            yield rule, path
 
 
 def is_frozen(layer: linen.Module) -> bool:
@@ -215,4 +218,9 @@ def rewritten(module: M, *rules: Rule) -> M:
     original: type = type(original_of(module))
     for rule in rules:
         _told(original, rule).reports.clear()
-    return _in_class(module, _subclass(original, tuple(dict.fromkeys((*earlier, *rules)))))
+    cls = _subclass(original, tuple(dict.fromkeys((*earlier, *rules))))
+    if module.scope is None:
+        return _in_class(module, cls)
+    view: M = object.__new__(cls)  # A bound module, as in a compact method, keeps its variables.
+    vars(view).update(vars(module))
+    return view

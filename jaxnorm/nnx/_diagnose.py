@@ -9,15 +9,14 @@ from typing import cast
 from flax import nnx
 from jax import Array
 
-from jaxnorm._layers import recalibration
 from jaxnorm._layers.diagnosis import Diagnosis
-from jaxnorm._layers.examination import Examination, Seen
+from jaxnorm._layers.examination import Examination, Seen, arrays_in
 from jaxnorm._layers.takeover import looks_like_a_norm
 from jaxnorm.nnx._batch import DecorrelatedBatchNorm
 from jaxnorm.nnx._graph import find
 from jaxnorm.nnx._interception import Real, added_options, intercepting
 from jaxnorm.nnx._norms import Norm
-from jaxnorm.nnx._own_classes import array_shapes
+from jaxnorm.nnx._own_classes import TakenOver, array_shapes
 from jaxnorm.nnx._subclasses import OURS, flax_base, is_frozen
 
 
@@ -30,13 +29,10 @@ def _examine(
     arrays = {name: a[...] for name, a in options.items() if isinstance(a, nnx.Variable)}
     mask = cast(Array | None, args[0] if args and kind == "RMSNorm" else kwargs.get("mask"))
     seen = Seen(options["diagnosed_as"], kind, issubclass(real.cls, Norm), layer, arrays, x, mask)
-    if kind == "BatchNorm":
-        y = examination.batch_norm(seen, added_options(real, layer), is_frozen(layer))
-        if not is_frozen(layer):
-            return y
-    else:
-        examination.other_norm(seen)
-    return real.call(layer, x, *args, **kwargs)
+    if kind != "BatchNorm":
+        return examination.other_norm(seen, real.call(layer, x, *args, **kwargs))
+    frozen_output = real.call(layer, x, *args, **kwargs) if is_frozen(layer) else None
+    return examination.batch_norm(seen, added_options(real, layer), frozen_output)
 
 
 def diagnose(model: nnx.Module, batches: Iterable[object], *, progress: bool = False, **kwargs: object) -> Diagnosis:
@@ -49,21 +45,15 @@ def diagnose(model: nnx.Module, batches: Iterable[object], *, progress: bool = F
     working.eval()
     others = []
     for path, layer in find(working, nnx.Module).items():
-        if isinstance(layer, tuple(OURS)):
+        if isinstance(layer, (*OURS, TakenOver)):
             layer.diagnosed_as = path  # type: ignore[attr-defined]
-        elif isinstance(layer, DecorrelatedBatchNorm) or looks_like_a_norm(_own_class(layer), array_shapes(layer)):
+        elif isinstance(layer, DecorrelatedBatchNorm) or looks_like_a_norm(type(layer), array_shapes(layer)):
             others.append(path)
 
     @nnx.jit
-    def run(model: nnx.Module, *args: object) -> None:
+    def run(model: nnx.Module, *args: object) -> list[Array]:
         with intercepting((*OURS, *OURS.values()), functools.partial(_examine, examination)):
-            cast(Callable[..., object], model)(*args, **kwargs)
+            return arrays_in(cast(Callable[..., object], model)(*args, **kwargs))
 
-    with examination.running():
-        recalibration.for_each_batch("diagnose", functools.partial(run, working), batches, progress)
-    return examination.diagnosis([*find(working, *OURS), *others])
-
-
-def _own_class(layer: nnx.Module) -> type:
-    """The user's class, also behind one that `convert` made."""
-    return next((cls for cls in type(layer).__mro__ if not cls.__module__.startswith("jaxnorm.")), type(layer))
+    examination.run(functools.partial(run, working), batches, progress)
+    return examination.diagnosis([*find(working, *OURS, TakenOver), *others])

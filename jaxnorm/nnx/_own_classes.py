@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxnorm._arrays.axes import Shape
 from jaxnorm._layers import takeover
+from jaxnorm._layers.examination import noted
 from jaxnorm._layers.recipe import Refusal
 from jaxnorm._layers.takeover import Function, Original
 from jaxnorm.nnx._graph import become, find
@@ -59,9 +60,11 @@ class TakenOver(nnx.Module):
             (graph, state), x = nnx.split(self), cast(Array, args[0])
             arrays, key = jax.tree.leaves(state), (graph, args[1:], *kwargs.items())
             try:
-                return takeover.plan(key, lambda: _original(self, args[1:], kwargs), arrays, x)(arrays, x)
+                plan = takeover.plan(key, lambda: _original(self, args[1:], kwargs), arrays, x)
             except Refusal as refusal:
                 reason = str(refusal)
+            else:
+                return noted(vars(self).get("diagnosed_as", ""), self, plan.recipe, x, plan(arrays, x))
         _log_once(f"convert: for one kind of call, {type(self).__name__} runs its own code, as it {reason}.")
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
 

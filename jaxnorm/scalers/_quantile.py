@@ -104,10 +104,15 @@ class Quantile(Sketched[Options, Knots], kinds=["quantile_uniform", "quantile_no
         def scale(parts: Parts) -> Parts:
             xp, (values, knots) = namespace(*parts), self._comparable(parts, x.reading)
             slack = xp.abs(values) * 5e-7 if x.reading.computed and values.dtype == np.float32 else 0
-            below, upto = search(knots, values - slack, inclusive=False), search(knots, values + slack, inclusive=True)
             # Between two knots the place is interpolated. On a run of equal ones it is the run's middle.
+            upto = search(knots, values + slack, inclusive=True)
             index = xp.maximum(upto - 1, 0)
             start = take(knots, index)
+            if values.size <= knots.size:
+                below = search(knots, values - slack, inclusive=False)
+            else:  # It costs less to look up where each knot's run begins.
+                first = take(search(knots, knots, inclusive=False), index)
+                below = xp.where(start < values - slack, upto, first)
             width = take(knots, xp.minimum(upto, len(knots) - 1)) - start
             beyond = xp.where(width > 0, values - start, 0) / xp.where(width > 0, width, 1)
             place = xp.where(upto > below, (below + index).astype(values.dtype) / 2, index.astype(values.dtype))

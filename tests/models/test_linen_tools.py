@@ -15,6 +15,8 @@ import jaxnorm.linen
 import jaxnorm.nnx
 from tests.oracle import assert_close, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X = jnp.asarray(normal(6, 5, 8) + 1)
 KEY = jax.random.key(0)
 
@@ -96,6 +98,15 @@ def test_a_converted_module_is_a_module():
     assert (isinstance(ours, Net), ours.how, type(ours).__name__) == (True, "plain", "Net")
     captured = (jax.eval_shape(partial(m.apply, capture_intermediates=True), variables, X) for m in (ours, module))
     assert next(captured) == next(captured)
+
+
+def test_inside_a_compact_method():
+    class Outer(nn.Module):
+        @nn.compact
+        def __call__(self, x):  # The batch norm belongs to this module, and not to the one that is frozen.
+            return jaxnorm.linen.freeze(nn.Sequential([nn.BatchNorm(use_running_average=False)]))(x)
+
+    assert_close(Outer().apply(Outer().init(KEY, X), X), X)
 
 
 @hows

@@ -17,6 +17,8 @@ import jaxnorm.linen
 import jaxnorm.nnx
 from tests.oracle import assert_close, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 C = 24
 X = jnp.asarray(normal(4, 20, 3, C) + 0.5)
 
@@ -228,3 +230,12 @@ def test_a_convert_that_changes_nothing_warns_and_names_the_candidates():
         jaxnorm.linen.convert(nn.Sequential([nn.Dense(C), InLinen(*FORMS["rms"])])).init(jax.random.key(0), X)
     with pytest.raises(TypeError, match="Pass subclasses of"):
         jaxnorm.nnx.convert(Net(), classes=[InLinen])
+
+
+def test_diagnose_sees_a_class_once_it_is_taken_over():
+    with pytest.raises(ValueError, match="those at /norm, first name their classes"):
+        jaxnorm.nnx.diagnose(Net(), [X])
+    module = nn.Sequential([InLinen(*FORMS["rms"])])
+    in_linen = jaxnorm.linen.diagnose(jaxnorm.linen.convert(module, [InLinen]), module.init(jax.random.key(0), X), [X])
+    for found in (jaxnorm.nnx.diagnose(jaxnorm.nnx.convert(Net(), [RMSNorm]), [X]), in_linen):
+        assert ([finding.set_size for finding in found], found.not_examined) == ([C], ())

@@ -10,6 +10,8 @@ import jaxnorm.linen
 import jaxnorm.nnx
 from tests.oracle import assert_close, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X = 3e-3 * normal(5, 4, 3, 6) + 1e-3  # So small that a wrong ε shows.
 apis = pytest.mark.parametrize("api", [jaxnorm.nnx, jaxnorm.linen], ids=["nnx", "linen"])
 

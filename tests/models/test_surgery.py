@@ -12,6 +12,8 @@ import jaxnorm.nnx
 from jaxnorm.nnx import convert, fold, freeze, recalibrate
 from tests.oracle import assert_close, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 X = jnp.asarray(2 * normal(12, 6, 4) + 1)
 libraries = pytest.mark.parametrize("library", [nnx, jaxnorm.nnx], ids=["flax", "jaxnorm"])
 

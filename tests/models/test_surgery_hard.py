@@ -21,6 +21,8 @@ from jaxnorm.nnx import convert, fold, freeze
 from tests.models.test_surgery import Doubled, Net, X, simple, snapshot
 from tests.oracle import assert_close, normal
 
+pytestmark = [pytest.mark.usefixtures("quick_compiles"), pytest.mark.filterwarnings("ignore:.* changed nothing")]
+
 recalibrate = partial(jaxnorm.nnx.recalibrate, progress=False)
 linen_recalibrate = partial(jaxnorm.linen.recalibrate, progress=False)
 COLUMN = jnp.array([[1.0], [3.0], [5.0], [7.0]])

@@ -16,6 +16,8 @@ from jaxnorm import scalers
 from tests.oracle import assert_close, normal
 from tests.scalers.cases import ALL, GAPS, X, assert_same, both, every, over, standard
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 @every
 @both

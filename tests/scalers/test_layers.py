@@ -17,6 +17,8 @@ from jaxnorm import scalers
 from tests.oracle import assert_close, normal
 from tests.scalers.cases import ALL, every
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 TABLE = pd.DataFrame(3 * normal(20, 3) + 50, columns=["a", "b", "c"])
 X, DUMMY = TABLE.to_numpy(), np.ones((1, 3))
 

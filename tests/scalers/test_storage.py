@@ -20,6 +20,8 @@ from tests.oracle import assert_close
 from tests.scalers.cases import X
 from tests.scalers.format_1.write import FITS, TABLE, leaves, stored_forms
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 OLD = Path(__file__).with_name("format_1")
 
 

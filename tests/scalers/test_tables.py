@@ -15,6 +15,8 @@ from jaxnorm import scalers
 from tests.oracle import assert_close
 from tests.scalers.cases import assert_same, both
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 WANT = np.array([-1, np.nan, 1])
 DAYS = [datetime.date(2027, 1, 1), None, datetime.date(2027, 1, 3)]
 TIMES = [day and datetime.datetime(2027, 1, day.day, tzinfo=datetime.UTC) for day in DAYS]

@@ -94,7 +94,7 @@ class DeviceSample:
         return split(number, remainder).reshape(3, *self.table.shape)
 
     def _count(self, flags: Array) -> Array:
-        return self._mapped.sum(flags.sum(self._axes, keepdims=True))
+        return self._mapped.sum(*self._summer([flags.astype(int)], self._axes))
 
     def _precise_count(self, count: Array, spoiled: Array) -> Precise:
         low = count & LOW_BITS
@@ -192,7 +192,9 @@ class DeviceSample:
         order = self._axes + others(self._x.ndim, self._axes)
         parts = [part.transpose(order).reshape(-1, self.table.size) for part in self._parts]
         count = self._count(~jnp.isnan(self._x))
-        at = functools.partial(values_at, count=count.ravel(), axis_name=self._mapped.axis_name, devices=self._devices)
+        at = functools.partial(
+            values_at, count=count.ravel(), axis_name=self._mapped.axis_name, devices=self._devices, summer=self._summer
+        )
         members, x, median = count.ravel().astype(stored_dtype()), parts[0], None
         if len(parts) > 1:
             median = lax.stop_gradient(at(x, members[None] // 2))

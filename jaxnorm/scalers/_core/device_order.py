@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorm._math.collectives import Devices
+from jaxnorm._math.sums import Summer
 from jaxnorm.scalers._core.lookup import search, take
 
 _FEW = 8  # For more ranks than this, sorting first costs less than a pass over x for each bit.
@@ -38,9 +39,13 @@ def _bisect(number_below: Callable[[Array], Array], ranks: Array, dtype: np.dtyp
     return lax.fori_loop(0, bits, refine, jnp.zeros_like(ranks, dtype))
 
 
-def _by_counting(x: Array, ranks: Array, devices: Devices) -> Array:
+def _by_counting(x: Array, ranks: Array, devices: Devices, summer: Summer) -> Array:
     keys = _keys(x)
-    found = _bisect(lambda trial: devices.sum(jnp.stack([(keys < t).sum(0) for t in trial])), ranks, keys.dtype)
+
+    def number_below(trials: Array) -> Array:
+        return devices.sum(jnp.concatenate(summer([(keys < trial).astype(ranks.dtype) for trial in trials], (0,))))
+
+    found = _bisect(number_below, ranks, keys.dtype)
     # The values that tie share the derivative.
     change, equal = x - lax.stop_gradient(x), [keys == key for key in found]
     moved = jnp.stack([jnp.where(flags, change, 0).sum(0) for flags in equal])
@@ -77,12 +82,12 @@ def _by_sorting(x: Array, ranks: Array, devices: Devices, shards: int) -> Array:
     return _floats(found) + _only_derivative(moved / jnp.maximum(hits, 1))
 
 
-def values_at(x: Array, ranks: Array, count: Array, axis_name: Hashable, devices: int) -> Array:
+def values_at(x: Array, ranks: Array, count: Array, axis_name: Hashable, devices: int, summer: Summer) -> Array:
     """x is (rows, features), with `count` values that are not NaN, and may be spread over `devices`."""
     last = jnp.maximum(count - 1, 0)
     ranks = jnp.where(ranks >= last.astype(ranks.dtype), last, jnp.maximum(ranks, 0).astype(count.dtype))
     if len(ranks) <= _FEW or not len(x):
-        found = _by_counting(x, ranks, Devices(axis_name)) if len(x) else jnp.zeros(ranks.shape, x.dtype)
+        found = _by_counting(x, ranks, Devices(axis_name), summer) if len(x) else jnp.zeros(ranks.shape, x.dtype)
     else:
         found = _by_sorting(x, ranks, Devices(axis_name), math.gcd(len(x), devices) if axis_name is None else 1)
     return jnp.where(count > 0, found, 0)

@@ -31,7 +31,6 @@ class Transformer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         tags.input_tags.sparse = self.function is maxabs
-        tags.input_tags.positive_only = self._options.get("method") == "box-cox"
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from jax import lax
 
 from jaxnorm.scalers._core.chunks import inner_loops, plain
 from jaxnorm.scalers._core.precise import Precise, Real, namespace
@@ -40,9 +41,12 @@ def search(ordered: Real, x: Real, *, inclusive: bool) -> Real:
         out = np.empty(rows.shape, np.intp)
         inner_loops().search(rows, lists, inclusive, out)
         return out.reshape(x.shape)
-    found, size = xp.zeros_like(x, np.int32), len(ordered)
-    while size > 0:
-        step = size - size // 2
+    sizes = [len(ordered) >> i for i in range(len(ordered).bit_length())]
+
+    def advance(found: Real, step: Real) -> tuple[Real, None]:
         probe = take(ordered, found + (step - 1))
-        found, size = found + xp.where(probe <= x if inclusive else probe < x, step, 0), size // 2
-    return found
+        return found + xp.where(probe <= x if inclusive else probe < x, step, 0), None
+
+    # A first step outside the loop gives the carry its type under `shard_map`.
+    steps = np.array([size - size // 2 for size in sizes], np.int32)
+    return lax.scan(advance, advance(xp.zeros_like(x, np.int32), steps[0])[0], steps[1:])[0]
