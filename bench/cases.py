@@ -1,57 +1,6 @@
 """The shapes that are timed."""
 
-import math
-from typing import NamedTuple
-
-import numpy as np
-
-
-class Case(NamedTuple):
-    norm: str
-    shape: tuple[int, ...]
-    dtype: str = "float32"
-    first: bool = False  # channels first
-    activation: str | None = None
-    inference: bool = False
-    groups: int = 32
-    mask: str | None = None  # "padding" has size 1 on the channels, and "full" has x's shape
-    residual: bool = False
-
-    @property
-    def axis(self) -> int:
-        return 1 if self.first else -1
-
-    @property
-    def channels(self) -> int:
-        return self.shape[self.axis]
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * {"float64": 8, "float32": 4}.get(self.dtype, 2)
-
-    def floor(self, what: str) -> int:
-        """The least traffic. "forward" reads x and writes y, and "step" also reads x and dy and writes dx."""
-        arrays = {"forward": 4, "step": 8} if self.residual else {"forward": 2, "step": 5}
-        return arrays[what] * self.bytes
-
-    @property
-    def mask_shape(self) -> tuple[int, ...]:
-        channels = self.axis % len(self.shape)
-        return tuple(1 if i == channels and self.mask == "padding" else size for i, size in enumerate(self.shape))
-
-    def __str__(self) -> str:
-        words = [self.residual and "add +", self.norm, self.activation and f"+ {self.activation}"]
-        words += ["×".join(map(str, self.shape)), self.mask and f"{self.mask} mask"]
-        words += [{"bfloat16": "bf16", "float16": "f16", "float64": "f64"}.get(self.dtype)]
-        return " ".join(filter(None, [*words, self.first and "first", self.inference and "inference"]))
-
-    def arrays(self) -> list[np.ndarray]:
-        """dy, x, γ and β in float32. Channels have their own means, as after a convolution."""
-        random = np.random.default_rng(0)
-        dy, x = random.standard_normal((2, *self.shape), np.float32)
-        scale, bias, offset = random.standard_normal((3, self.channels), np.float32)
-        x += offset.reshape(-1, *[1] * (len(self.shape) - 2 if self.first else 0))
-        return [dy, x, scale, bias]
+from jaxnorm._commands.contenders import Case
 
 
 def three_sizes(shape):

@@ -1,66 +1,15 @@
-"""Each case as a function of (x, γ, β), in jaxnorm and in Flax, and its memory floor."""
+"""Each case as a whole program with its state, and its memory floor."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 import jaxnorm.linen
-
-
-def arrays(case):
-    dy, x, scale, bias = case.arrays()
-    return jnp.asarray(dy, case.dtype), jnp.asarray(x, case.dtype), jnp.asarray(scale), jnp.asarray(bias)
-
-
-def layer_options(case, ours):
-    """The class name and constructor options, which linen and nnx share."""
-    name = {"rms": "RMSNorm"}.get(case.norm, f"{case.norm.title()}Norm")
-    options = {
-        "batch": {"axis": case.axis, "use_running_average": case.inference},
-        "group": {"num_groups": case.groups} | ({"feature_axis": case.axis} if ours else {}),
-        "instance": {"feature_axes": case.axis},
-    }.get(case.norm, {"reduction_axes": case.axis, "feature_axes": case.axis})
-    return name, options | {"dtype": case.dtype} | ({"activation": case.activation} if ours else {})
-
-
-def as_flax_needs(case, call, x):
-    """Flax has no fused activation, and its GroupNorm only takes channels last."""
-    moved = case.norm == "group" and case.first
-    y = jnp.moveaxis(call(jnp.moveaxis(x, 1, -1)), -1, 1) if moved else call(x)
-    if case.activation == "gelu_exact":
-        return jax.nn.gelu(y, approximate=False)
-    return getattr(jax.nn, case.activation)(y) if case.activation else y
-
-
-def _reduce_window_form(x, axis):
-    """Local response norm as JAX users write it; Flax has none."""
-    window = [5 if i == axis % x.ndim else 1 for i in range(x.ndim)]
-    return x / (2 + 1e-4 * lax.reduce_window(x * x, 0.0, lax.add, window, [1] * x.ndim, "SAME")) ** 0.75
-
-
-def linen_forward(case, library, **more):
-    if case.norm == "local":
-        if library is flax.linen:
-            return lambda x, *_: _reduce_window_form(x, case.axis)
-        return lambda x, *_: jaxnorm.local_response_norm(x, feature_axis=case.axis)
-    name, options = layer_options(case, library is jaxnorm.linen)
-    layer = getattr(library, name)(**options, **more)
-    running = {"mean": jnp.linspace(-1, 1, case.channels), "var": jnp.linspace(1, 2, case.channels)}
-
-    def forward(x, scale, bias, mask=None):
-        variables = {"params": {"scale": scale, "bias": bias}, "batch_stats": running}
-
-        def call(x):
-            return layer.apply(variables, x, mask=mask, mutable="batch_stats")[0]
-
-        return as_flax_needs(case, call, x) if library is flax.linen else call(x)
-
-    return forward
+from jaxnorm._commands.contenders import as_flax_needs, layer_options, linen_forward
 
 
 class Program(NamedTuple):

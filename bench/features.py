@@ -21,6 +21,13 @@ def _rms(x):
     return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)
 
 
+def _spectral(kernel, u):
+    matrix = kernel.reshape(-1, len(u))
+    v = (v := matrix @ u) * jax.lax.rsqrt(v @ v + 1e-12)
+    u, v = jax.lax.stop_gradient(((u := v @ matrix) * jax.lax.rsqrt(u @ u + 1e-12), v))
+    return kernel / (v @ matrix @ u)
+
+
 def fit_and_apply(fit):
     return lambda x: fit(x)(x)
 
@@ -41,6 +48,7 @@ TRAINED = {
     "unit_norm": (jn.unit_norm, lambda x: x / jnp.maximum(jnp.linalg.norm(x, axis=-1, keepdims=True), 1e-12)),
     "weight_standardization": (jn.weight_standardization, _standardize),
     "weight_norm": (jn.weight_norm, lambda x: x * jax.lax.rsqrt(jnp.sum(x * x, AXES) + 1e-12)),
+    "spectral_norm": (lambda x: jn.spectral_norm(x, x[0, 0])[0], lambda x: _spectral(x, x[0, 0])),
 }
 FITTED = {
     "zscore": (fit_and_apply(jn.scalers.zscore), lambda x: (x - jnp.nanmean(x, AXES)) / jnp.nanstd(x, AXES)),

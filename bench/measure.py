@@ -1,11 +1,10 @@
 """How contenders are timed, and the record that a suite yields."""
 
-import statistics
 from functools import partial
 
 import jax
 
-from jaxnorm._timing import race
+from jaxnorm._timing import race_jitted
 
 
 def on_cpu():
@@ -17,15 +16,7 @@ def compare(functions, *args, seconds=0.7, **own_args):
 
     A keyword gives the function of that name other arguments.
     """
-    jitted = {name: jax.jit(function) for name, function in functions.items()}
-    if jax.default_backend() == "gpu":
-        from jax.experimental.mosaic.gpu import profiler
-
-        return {
-            name: statistics.median(profiler.measure(f, iterations=15)(*own_args.get(name, args))[1]) / 1e3
-            for name, f in jitted.items()
-        }
-    return race({name: partial(f, *own_args.get(name, args)) for name, f in jitted.items()}, seconds)
+    return race_jitted({name: partial(jax.jit(f), *own_args.get(name, args)) for name, f in functions.items()}, seconds)
 
 
 def record(case, what, values, unit="s", **facts):

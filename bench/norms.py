@@ -16,8 +16,9 @@ import jaxnorm.linen
 import jaxnorm.nnx
 from bench import cases
 from bench.cases import Case
-from bench.contenders import arrays, flat, floor_forward, floor_step, layer_options, linen_forward, with_implementation
+from bench.contenders import flat, floor_forward, floor_step, with_implementation
 from bench.measure import compare, on_cpu, record
+from jaxnorm._commands.contenders import arrays, layer_options, linen_forward
 from jaxnorm._timing import race, training_step
 
 LIBRARIES = {"jaxnorm": jaxnorm, "flax": flax}

@@ -5,6 +5,7 @@ The Flax layers are in `jaxnorm.nnx` and `jaxnorm.linen`.
 
 from jaxnorm import backward, scalers
 from jaxnorm._functions.batch import batch_norm
+from jaxnorm._functions.benchmark import Timings, benchmark
 from jaxnorm._functions.decorrelated import Whitening, decorrelated_batch_norm
 from jaxnorm._functions.explain import explain
 from jaxnorm._functions.gradient_check import Disagreement, GradientErrors, check_gradients
@@ -12,6 +13,7 @@ from jaxnorm._functions.local_response import local_response_norm
 from jaxnorm._functions.moments import Moments, moments
 from jaxnorm._functions.normalize import normalize
 from jaxnorm._functions.presets import add_layer_norm, add_rms_norm, group_norm, instance_norm, layer_norm, rms_norm
+from jaxnorm._functions.spectral import spectral_norm
 from jaxnorm._functions.unit import unit_norm
 from jaxnorm._functions.weights import weight_norm, weight_standardization
 from jaxnorm._kernels.choose import Choice, use_implementation
@@ -28,11 +30,13 @@ __all__ = [
     "GradientErrors",
     "Moments",
     "Report",
+    "Timings",
     "Whitening",
     "add_layer_norm",
     "add_rms_norm",
     "backward",
     "batch_norm",
+    "benchmark",
     "check_gradients",
     "decorrelated_batch_norm",
     "explain",
@@ -44,6 +48,7 @@ __all__ = [
     "normalize",
     "rms_norm",
     "scalers",
+    "spectral_norm",
     "unit_norm",
     "use_implementation",
     "weight_norm",

@@ -1,9 +1,11 @@
-"""Fair timing of several contenders, for `python -m jaxnorm` and the benchmarks."""
+"""Fair timing of several contenders, for `jaxnorm.benchmark`, the commands and the project's own benchmarks."""
 
+import functools
 import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import cast
 
 import jax
 
@@ -24,6 +26,19 @@ def race(contenders: Mapping[str, Callable[[], object]], seconds: float = 0.5, r
             times[name].append(time.perf_counter() - start)
             del result
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def race_jitted(contenders: Mapping[str, functools.partial[object]], seconds: float) -> dict[str, float]:
+    """As `race`, for jitted functions with their arguments. A GPU gives its own time, without that of the launch."""
+    if jax.default_backend() != "gpu":
+        return race(contenders, seconds)
+    from jax.experimental.mosaic.gpu import profiler
+
+    def median(run: functools.partial[object]) -> float:
+        _, milliseconds = profiler.measure(run.func, iterations=15)(*run.args)
+        return statistics.median(cast(list[float], milliseconds)) / 1e3
+
+    return {name: median(run) for name, run in contenders.items()}
 
 
 def training_step(forward: Callable[..., object]) -> Callable[..., object]:

@@ -20,13 +20,15 @@ from jaxnorm._arrays.compiled import NonNegative, compiled
 from jaxnorm._arrays.dtypes import floating, widen
 from jaxnorm._arrays.errors import bad_value
 from jaxnorm._arrays.inputs import Data
+from jaxnorm._arrays.sharding import left_to_xla
 from jaxnorm._functions.batch import given_statistics
 from jaxnorm._functions.local_response import window_of
 from jaxnorm._functions.moments import Moments
 from jaxnorm._functions.normalize import Options, Sets, prepare
 from jaxnorm._functions.passes import run_in_pieces
+from jaxnorm._functions.spectral import estimate
 from jaxnorm._functions.unit import vector_axes
-from jaxnorm._math import local_response, norm, unit
+from jaxnorm._math import local_response, norm, spectral, unit
 from jaxnorm._math.activations import ActivationName
 from jaxnorm._math.collectives import IndexGroups
 from jaxnorm._math.inverse_root import inverse_root_derivative
@@ -44,6 +46,7 @@ __all__ = [
     "inverse_root",
     "local_response_norm",
     "normalize",
+    "spectral_norm",
     "unit_norm",
 ]
 
@@ -173,6 +176,17 @@ def local_response_norm(
     x = floating(numeric(x, "x"))
     window = window_of(x, size, alpha, beta, k, feature_axis)
     return local_response.backward(window, local_response.Linearized(x, numeric(dy, "dy")))
+
+
+@compiled
+def spectral_norm(dy: Data, kernel: Data, u: Data, *, steps: int = 1) -> Array:
+    """The gradient of `jaxnorm.spectral_norm`'s kernel. The singular vectors u and v count as constants, so
+
+    ∂ℓ/∂W = (dy − v uᵀ · Σ dy · y) / σ
+    """
+    weights, found = estimate(kernel, u, steps)
+    gradient = widen(Checks.of(kernel).same_shape(dy, "dy"))
+    return left_to_xla(spectral.backward, weights, like_x=True)(gradient, weights, found)
 
 
 def inverse_root(d_matrix: Array, covariance: Array) -> Array:

@@ -9,6 +9,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxnorm as jn
+import jaxnorm.linen
+import jaxnorm.nnx
 from tests.oracle import affine, assert_close, in_float64, normal, step, true_step
 from tests.test_transformations import USES
 
@@ -77,3 +79,9 @@ def test_odd_and_bad_input():
     for options in ({"size": 0}, {"size": 2.5}, {"k": -1}, {"feature_axis": 2}):
         with pytest.raises(ValueError, match=next(iter(options))):
             jn.local_response_norm([1.0], **options)
+
+
+def test_the_layers():
+    options, x = {"size": 3, "alpha": 0.5, "beta": 0.6, "k": 1.0, "feature_axis": 1}, normal(2, 5, 3)
+    got = jaxnorm.nnx.LocalResponseNorm(**options)(x), jaxnorm.linen.LocalResponseNorm(**options).apply({}, x)
+    assert_close(got, (jn.local_response_norm(x, **options),) * 2)

@@ -40,6 +40,7 @@ LEVELS = [
     {"scalers", "backward"},
     {"_layers"},
     {"nnx", "linen"},
+    {"_commands"},
     {"__init__", "__main__"},
 ]
 

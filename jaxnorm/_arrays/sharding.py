@@ -108,3 +108,17 @@ def whole_on(x: Array, axis: int) -> Array:
         return x
     partitions = [None if i == axis else names for i, names in enumerate(sharding.spec.partitions)]
     return jax.sharding.reshard(x, sharding.update(spec=sharding.spec.update(partitions=partitions)))
+
+
+def left_to_xla(function: Callable[..., Out], x: Array, *, like_x: bool) -> Callable[..., Out]:
+    """`function`, with x's explicit mesh axes as automatic ones. Its results are sharded like x, or replicated."""
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec.partitions):
+        return function
+    automatic = jax.sharding.auto_axes(function, out_sharding=sharding if like_x else sharding.update(spec=jax.P()))
+
+    def run(*args: object) -> Out:
+        with jax.sharding.use_abstract_mesh(sharding.mesh):
+            return automatic(*args)
+
+    return run

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -73,3 +74,12 @@ def rounded(x: Array) -> Array:
     is rounded in two ways no longer fits its remainder. `optimization_barrier` does not stop this on CPU.
     """
     return nan_if_infinite(x)
+
+
+@jax.custom_jvp
+def only_derivative(x: Array) -> Array:
+    """0, with the derivatives of x. XLA drops the work behind x unless it is differentiated."""
+    return jnp.zeros_like(x)
+
+
+only_derivative.defjvps(lambda tangent, *_: tangent)

@@ -4,6 +4,7 @@ from jaxnorm.linen._batch import BatchNorm, DecorrelatedBatchNorm
 from jaxnorm.linen._convert import convert, freeze, use_batch_statistics
 from jaxnorm.linen._diagnose import diagnose
 from jaxnorm.linen._fold import fold
+from jaxnorm.linen._local_response import LocalResponseNorm
 from jaxnorm.linen._norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from jaxnorm.linen._recalibrate import recalibrate
 from jaxnorm.linen._scale import Scale
@@ -14,6 +15,7 @@ __all__ = [
     "GroupNorm",
     "InstanceNorm",
     "LayerNorm",
+    "LocalResponseNorm",
     "RMSNorm",
     "Scale",
     "convert",

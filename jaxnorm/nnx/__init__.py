@@ -5,6 +5,7 @@ from jaxnorm.nnx._convert import convert, freeze, use_batch_statistics
 from jaxnorm.nnx._diagnose import diagnose
 from jaxnorm.nnx._fold import fold
 from jaxnorm.nnx._folded import Folded
+from jaxnorm.nnx._local_response import LocalResponseNorm
 from jaxnorm.nnx._norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from jaxnorm.nnx._recalibrate import recalibrate
 from jaxnorm.nnx._scale import Scale, ScalerState
@@ -16,6 +17,7 @@ __all__ = [
     "GroupNorm",
     "InstanceNorm",
     "LayerNorm",
+    "LocalResponseNorm",
     "RMSNorm",
     "Scale",
     "ScalerState",

@@ -3,10 +3,11 @@
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import cast
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -19,20 +20,30 @@ from jaxnorm.nnx._graph import become, find
 
 
 def array_shapes(layer: nnx.Module) -> dict[str, Shape]:
-    return {path[1:]: getattr(a, "shape", ()) for path, a in find(layer, nnx.Variable).items()}
+    variables = find(layer, nnx.Variable).items()
+    return {path[1:]: getattr(a, "shape", ()) for path, a in variables if not isinstance(a, nnx.RngState)}
+
+
+def _graph_and_arrays(layer: nnx.Module) -> tuple[Hashable, list[Array]]:
+    """Many layers keep the `Rngs` that they were built with. Those are no parameters."""
+    graph, *states = nnx.split(layer, nnx.RngState, ...)
+    return graph, jax.tree.leaves(states[1])
 
 
 def _as_function(layer: nnx.Module, settings: Sequence[object], keywords: dict[str, object]) -> Function:
-    graph, state = nnx.split(layer)
-    structure = jax.tree.structure(state)
+    graph, *states = nnx.split(layer, nnx.RngState, ...)
+    random, state = states
+    structure, (kinds, streams) = jax.tree.structure(state), jax.tree.flatten(jax.eval_shape(lambda: random))
 
     def call(arrays: Sequence[Array], x: Array) -> Array:
-        copy = nnx.merge(graph, jax.tree.unflatten(structure, arrays))
+        unused = jax.tree.unflatten(streams, [jnp.zeros(kind.shape, kind.dtype) for kind in kinds])
+        copy = nnx.merge(graph, unused, jax.tree.unflatten(structure, arrays))
+        before = jax.tree.leaves(nnx.state(copy))
         if isinstance(copy, TakenOver):
             become(copy, type(copy).__bases__[1])
         y = cast(Callable[..., Array], copy)(x, *settings, **keywords)
         after = jax.tree.leaves(nnx.state(copy))
-        if len(after) != len(arrays) or any(a is not b for a, b in zip(after, arrays, strict=True)):
+        if len(after) != len(before) or any(a is not b for a, b in zip(after, before, strict=True)):
             raise Refusal("changes its own state when it is called")
         return y
 
@@ -57,8 +68,8 @@ class TakenOver(nnx.Module):
     def __call__(self, *args: object, **kwargs: object) -> object:
         reason = "was called with further arrays"
         if takeover.is_plain_call(args, kwargs):
-            (graph, state), x = nnx.split(self), cast(Array, args[0])
-            arrays, key = jax.tree.leaves(state), (graph, args[1:], *kwargs.items())
+            (graph, arrays), x = _graph_and_arrays(self), cast(Array, args[0])
+            key = graph, args[1:], *kwargs.items()
             try:
                 plan = takeover.plan(key, lambda: _original(self, args[1:], kwargs), arrays, x)
             except Refusal as refusal:
@@ -71,7 +82,7 @@ class TakenOver(nnx.Module):
 
 def _likely_calls(layer: nnx.Module) -> Iterator[tuple[list[Shape], Shape]]:
     """The shapes of the layer's arrays and of an input. Stacking for `scan` adds axes to the arrays."""
-    shapes = [a.shape for a in jax.tree.leaves(nnx.state(layer))]
+    shapes = [a.shape for a in _graph_and_arrays(layer)[1]]
     sizes = [size for size in vars(layer).values() if type(size) is int and size > 1]
     for stacked in (1, 0, 2):
         if stacked and not (shapes and min(map(len, shapes)) > stacked):
@@ -113,8 +124,8 @@ def _refusal(layer: nnx.Module) -> Refusal | None:
 
 def check_before_use(layer: nnx.Module, path: str) -> None:
     """Refuse a class at once, although its real inputs are not known yet."""
-    graph, state = nnx.split(layer)
-    key = graph, *(a.shape for a in jax.tree.leaves(state))
+    graph, arrays = _graph_and_arrays(layer)
+    key = graph, *(a.shape for a in arrays)
     if key not in _verdicts:
         _verdicts[key] = _refusal(layer)
     if (refusal := _verdicts[key]) is not None:

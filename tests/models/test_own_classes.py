@@ -156,7 +156,7 @@ def test_a_trial_on_a_cut_input_does_not_stand_for_groups_on_the_cut_axis():
 
 class RMSNorm(nnx.Module):
     def __init__(self, dtype=jnp.float32):
-        self.epsilon, self.dtype = 1e-5, dtype
+        self.epsilon, self.dtype, self.rngs = 1e-5, dtype, nnx.Rngs(0)
         self.w = nnx.Param(jnp.asarray(normal(C)), note="kept")
 
     def __call__(self, x, mask=None):
@@ -180,7 +180,7 @@ def test_state_optimizer_and_pickles_carry_over():
     optimizer = nnx.Optimizer(theirs, optax.adam(0.1), wrt=nnx.Param)
     for model, own in ((ours, nnx.clone(optimizer)), (theirs, optimizer)):
         own.update(model, nnx.jit(nnx.grad(lambda model: (model(X) * X).sum()))(model))
-    assert_close(nnx.state(ours), nnx.state(theirs))
+    assert_close(nnx.state(ours, nnx.Param), nnx.state(theirs, nnx.Param))
     assert jn.explain(pickle.loads(pickle.dumps(ours.norm)), X)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorm._math.collectives import Devices
-from jaxnorm._math.sums import Summer
+from jaxnorm._math.sums import Summer, only_derivative
 from jaxnorm.scalers._core.lookup import search, take
 
 _FEW = 8  # For more ranks than this, sorting first costs less than a pass over x for each bit.
@@ -50,16 +50,7 @@ def _by_counting(x: Array, ranks: Array, devices: Devices, summer: Summer) -> Ar
     change, equal = x - lax.stop_gradient(x), [keys == key for key in found]
     moved = jnp.stack([jnp.where(flags, change, 0).sum(0) for flags in equal])
     ties = jnp.stack([flags.sum(0) for flags in equal])
-    return _floats(found) + _only_derivative(devices.sum(moved) / jnp.maximum(devices.sum(ties), 1))
-
-
-@jax.custom_jvp
-def _only_derivative(zero: Array) -> Array:
-    """A value that is known to be 0, so that XLA drops the work behind it unless it is differentiated."""
-    return jnp.zeros_like(zero)
-
-
-_only_derivative.defjvps(lambda tangent, *_: tangent)
+    return _floats(found) + only_derivative(devices.sum(moved) / jnp.maximum(devices.sum(ties), 1))
 
 
 def _by_sorting(x: Array, ranks: Array, devices: Devices, shards: int) -> Array:
@@ -79,7 +70,7 @@ def _by_sorting(x: Array, ranks: Array, devices: Devices, shards: int) -> Array:
         return jnp.where(hit, take(change, index), 0), jnp.asarray(hit)
 
     moved, hits = (devices.sum(a.sum(0)) for a in jax.vmap(of_block)(blocks))
-    return _floats(found) + _only_derivative(moved / jnp.maximum(hits, 1))
+    return _floats(found) + only_derivative(moved / jnp.maximum(hits, 1))
 
 
 def values_at(x: Array, ranks: Array, count: Array, axis_name: Hashable, devices: int, summer: Summer) -> Array:

@@ -1,6 +1,5 @@
 """Choose between the host and a device, and carry data there and back."""
 
-import functools
 import os
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, TypeVar
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxnorm._arrays.sharding import left_to_xla
 from jaxnorm.scalers._core.precise import Real, split, stored_dtype
 from jaxnorm.scalers._core.reading import Reading
 
@@ -63,17 +63,7 @@ def freely(function: Callable[..., Result], x: Array, *, like_x: bool) -> Callab
         ):
             return function(*args)
 
-    sharding = jax.typeof(x).sharding
-    if not any(sharding.spec.partitions):
-        return run
-    out_sharding = sharding if like_x else sharding.update(spec=jax.P())
-
-    @functools.wraps(function)
-    def on_automatic_axes(*args: object) -> Result:
-        with jax.sharding.use_abstract_mesh(sharding.mesh):
-            return jax.sharding.auto_axes(run, out_sharding=out_sharding)(*args)
-
-    return on_automatic_axes
+    return left_to_xla(run, x, like_x=like_x)
 
 
 def deliver(y: Real) -> Real:
