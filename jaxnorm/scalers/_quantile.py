@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import ModuleType
 from typing import Literal, NamedTuple
 
@@ -87,37 +87,44 @@ class Quantile(Sketched[Options, Knots], kinds=["quantile_uniform", "quantile_no
     def _unseen(self) -> Real:
         return nan_where(~(self.fitted.count[0] > 0))
 
-    def _comparable(self, parts: Parts, reading: Reading) -> tuple[Real, Real]:
-        """x and the knots, rounded alike, so that a value that tied in the fit still ties."""
-        knots, xp = self.fitted.quantiles, namespace(*parts)
-        if len(parts) > 1 and not reading.computed:
-            return gap(parts, knots[:, 0]), gap(knots, knots[:, :1])
-        if xp is not np or reading.computed:
-            return parts[0] * SHRINK, self._knots.astype(parts[0].dtype) * SHRINK
-        if reading.source.kind == "f" and min(reading.source.itemsize, self._array("data_bytes")) <= 4:
-            return parts[0].astype(np.float32) * np.float64(SHRINK), knots[0] * np.float64(SHRINK)
-        return parts[0] * SHRINK, self._knots * SHRINK
+    def _comparable(self, x: Batch) -> tuple[Callable[[Parts], Real], Real]:
+        """A function of x's parts, and the knots, which round alike. So a value that tied in the fit still ties."""
+        knots, reading = self.fitted.quantiles, x.reading
+        if isinstance(knots, np.ndarray):
+            narrowest = min(reading.source.itemsize, self._array("data_bytes"))
+            if reading.source.kind == "f" and narrowest <= 4 and not reading.computed:
+                return lambda parts: parts[0].astype(np.float32) * np.float64(SHRINK), knots[0] * np.float64(SHRINK)
+        elif (reading.lower or reading.source.kind in "iu") and not reading.computed:
+            return lambda parts: gap(parts, knots[:, 0]), gap(knots, knots[:, :1])
+        elif reading.values.dtype != np.float64:
+            return lambda parts: parts[0] * SHRINK, self._knots.astype(np.float32) * SHRINK
+        return lambda parts: parts[0] * SHRINK, self._knots * SHRINK
 
     def _forward(self, x: Batch) -> Reading:
-        last, unseen = self._last, self._unseen
+        (comparable, knots), last, unseen = self._comparable(x), self._last, self._unseen
+        xp = namespace(knots)
+
+        def middle_of_run(index: Real, knot: Real) -> Real:
+            """The place of a value that equals a knot, and maybe those before it too."""
+            first = search(knots, knot, inclusive=False)
+            return xp.where(first == 0, 0, xp.where(index == len(knots) - 1, last, (first + index) / 2)).astype(
+                knots.dtype
+            )
+
+        # For a large batch it costs less to find that place once for each knot.
+        is_large = isinstance(x.reading.values.size, int) and x.reading.values.size > knots.size
+        middles = middle_of_run(along_first(np.arange(len(knots)), knots[0]), knots) if is_large else None
 
         def scale(parts: Parts) -> Parts:
-            xp, (values, knots) = namespace(*parts), self._comparable(parts, x.reading)
-            slack = xp.abs(values) * 5e-7 if x.reading.computed and values.dtype == np.float32 else 0
-            # Between two knots the place is interpolated. On a run of equal ones it is the run's middle.
-            upto = search(knots, values + slack, inclusive=True)
+            values = comparable(parts)
+            slack = xp.abs(values) * 5e-7 if x.reading.computed and values.dtype == np.float32 else None
+            upto = search(knots, values if slack is None else values + slack, inclusive=True)
             index = xp.maximum(upto - 1, 0)
             start = take(knots, index)
-            if values.size <= knots.size:
-                below = search(knots, values - slack, inclusive=False)
-            else:  # It costs less to look up where each knot's run begins.
-                first = take(search(knots, knots, inclusive=False), index)
-                below = xp.where(start < values - slack, upto, first)
-            width = take(knots, xp.minimum(upto, len(knots) - 1)) - start
-            beyond = xp.where(width > 0, values - start, 0) / xp.where(width > 0, width, 1)
-            place = xp.where(upto > below, (below + index).astype(values.dtype) / 2, index.astype(values.dtype))
-            inner = (below > 0) & (upto < len(knots))
-            place, beyond = xp.where(inner, place, xp.where(below > 0, last, 0)), xp.where(inner, beyond, 0)
+            excess, width = xp.where(upto < len(knots), values - start, 0), take(knots, index + 1) - start
+            between = excess > (0 if slack is None else slack)
+            place = xp.where(between, index, middle_of_run(index, start) if middles is None else take(middles, index))
+            beyond = xp.where(between | (place > 0), excess, 0) / xp.where(width > 0, width, 1)
             if self.kind == "quantile_uniform":
                 return ((place + beyond) / last + unseen,)
             # Counting from the nearer end keeps the digits of the upper tail.

@@ -291,6 +291,7 @@ def test_ties_survive_rounding(wrap):
     for scaler in (scalers.quantile(x), scalers.quantile(np.float32(x))):
         for data in (x, np.float32(x)):
             assert_close(wrap(lambda x, s=scaler: s(x))(data), want)
+    assert_close(wrap(lambda x: scaler(x))(np.tile(x, 200)), np.tile(want, 200))
     chained = scalers.chain(np.float32(x), scalers.zscore, scalers.quantile)
     assert_close(wrap(lambda x: chained(x))(np.float32(x)), want)
 

@@ -78,7 +78,7 @@ class _Problem(NamedTuple):
     yeo_johnson: bool
     members: Real
     anchor: Precise
-    ends: Real  # the least u, the mean and the largest, measured from the anchor
+    ends: Real  # the least u, the median and the largest, measured from the anchor
     unit: Real  # the deviation of u
 
     def _rate(self, power: Real, v: Real) -> Real:
@@ -95,6 +95,7 @@ class _Problem(NamedTuple):
             square = w * w
             return w * curve, square * first, square * w * second
 
+        # The median of y is within a deviation of its mean, so sums around it do not cancel.
         pivot = [_fixed(a) for a in outputs(self.ends[1])]
 
         def terms(x: Parts) -> list[Real]:
@@ -171,15 +172,16 @@ def _posed(points: Parts, weights: Real, members: Real, yeo_johnson: bool) -> tu
 
     def ends(v: Real) -> Real:
         least, most = (sign * xp.max(sign * v, 0, where=present, initial=-np.inf) for sign in (-1, 1))
-        return xp.where(present.any(0), xp.stack([least, mean(v), most]), 0)
+        median = xp.max(v, 0, where=present & (xp.cumsum(weights, 0) - weights < members / 2), initial=-np.inf)
+        return xp.where(present.any(0), xp.stack([least, median, most]), 0)
 
-    least, middle, most = ends(u[0])
-    anchor = split(xp.where(yeo_johnson & (least < 0) & (most > 0), 0, middle))
+    least, _, most = ends(u[0])
+    anchor = split(xp.where(yeo_johnson & (least < 0) & (most > 0), 0, mean(u[0])))
     v = gap(u, anchor) / SHRINK
     found = ends(v)
     varies = found[2] > found[0]
     reach = xp.where(varies, found[2] - found[0], 1)
-    unit = xp.where(varies, reach * root(mean(((v - found[1]) / reach) ** 2)), 1)
+    unit = xp.where(varies, reach * root(mean(((v - mean(v)) / reach) ** 2)), 1)
     return _Problem(yeo_johnson, members, anchor, found, unit), varies
 
 
