@@ -10,9 +10,7 @@ is never blamed for what the layers before it did.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, cast
 
@@ -21,17 +19,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnorm._arrays.axes import Axes, Shape, others, size_of
+from jaxnorm._arrays.axes import Axes, others, size_of
 from jaxnorm._arrays.checks import Checks
 from jaxnorm._arrays.compiled import read_number
-from jaxnorm._functions.explain import explain
 from jaxnorm._functions.moments import Moments, moments
 from jaxnorm._functions.normalize import Sets
 from jaxnorm._layers import recalibration
-from jaxnorm._layers.advice import Arithmetic, Batches, advised
-from jaxnorm._layers.diagnosis import Diagnosis, Finding
+from jaxnorm._layers.diagnosis import Diagnosis
+from jaxnorm._layers.findings import Sample, Site, Stored, finding_of
 from jaxnorm._layers.recalibration import AddedOptions, FlaxBatchNorm
-from jaxnorm._layers.recipe import Recipe, follow
+from jaxnorm._layers.recipe import Recipe
 from jaxnorm._layers.shared import FlaxLayer
 
 # A block that the model jits itself holds its callbacks, so it must be traced anew for each examination.
@@ -48,36 +45,6 @@ class Seen(NamedTuple):
     arrays: Mapping[str, Array]  # its variables, under Flax's names
     x: Array
     mask: Array | None
-
-
-class _Site(NamedTuple):
-    """What is static about a call."""
-
-    path: str
-    kind: str
-    is_ours: bool
-    cancels: bool  # whether the layer takes its variance as E[x²] − E[x]²
-    frozen: bool
-    sets: Sets
-    shape: Shape
-    dtype: np.dtype
-
-
-class _Stored(NamedTuple):
-    mean: Array
-    var: Array
-    scale: Array
-    momentum: Array | float
-
-
-class _Sample(NamedTuple):
-    """What one call sends."""
-
-    channels: Moments  # over all but the feature axes
-    set_size: Array
-    offset: Array
-    epsilon: Array | float
-    stored: _Stored | None
 
 
 def _sets_of(seen: Seen) -> tuple[Sets, Axes]:
@@ -113,68 +80,6 @@ def _size_and_offset(sets: Moments, epsilon: Array | float) -> tuple[Array, Arra
     return sets.count.sum() / jnp.maximum((sets.count > 0).sum(), 1), offset
 
 
-def _change(mean: np.ndarray, var: np.ndarray, other: tuple[np.ndarray, np.ndarray], epsilon: float) -> np.ndarray:
-    """The mean square by which x̂ moves, if data of this mean and variance is normalized with `other`."""
-    gain = np.sqrt((var + epsilon) / (other[1] + epsilon))
-    return (gain - 1) ** 2 * var / (var + epsilon) + (mean - other[0]) ** 2 / (other[1] + epsilon)
-
-
-def _implementation(site: _Site) -> str:
-    if not site.is_ours:
-        return "Flax"
-    if site.frozen:
-        return "xla"
-    norm = functools.partial(follow, Recipe(site.sets, 1e-5, None, None, False), [], dtype=site.dtype)
-    return explain(lambda: norm(jnp.zeros(site.shape, site.dtype)))[0].implementation
-
-
-@np.errstate(all="ignore")
-def _finding(path: str, site: _Site, samples: Sequence[_Sample]) -> Finding:
-    means, variances, counts = (
-        np.array([np.ravel(getattr(sample.channels, name)) for sample in samples], float)
-        for name in ("mean", "var", "count")
-    )
-    finite = np.isfinite(means + variances)
-    counts, means, variances = (np.where(finite, a, 0) for a in (counts, means, variances))
-    shares, epsilon = counts / np.maximum(counts.sum(0), 1), float(samples[0].epsilon)
-    mean = (shares * means).sum(0)
-    var = (shares * (variances + (means - mean) ** 2)).sum(0)
-    dead = (var <= epsilon) & (counts.sum(0) > 1) & (var <= 1e-6 * np.maximum(var.max(), 1e-30))
-    finding = Finding(
-        path=path,
-        kind=site.kind,
-        implementation=_implementation(site),
-        set_size=round(float(np.mean([sample.set_size for sample in samples]))),
-        offset=float(max(sample.offset for sample in samples)),
-        channels=len(mean),
-        dead_channels=int(dead.sum()),
-    )
-    arithmetic = Arithmetic(site.sets.center, site.cancels, float(jnp.finfo(site.dtype).eps), bool(finite.all()))
-    if (stored := samples[0].stored) is None:
-        return advised(finding, arithmetic)
-
-    # A channel counts as much as it does in the output.
-    running = np.ravel(stored.mean).astype(float), np.ravel(stored.var).astype(float)
-    weights = np.ravel(stored.scale).astype(float) ** 2 * (counts.sum(0) > 0)
-    weights = weights / weights.sum() if weights.any() else np.full(len(mean), 1 / len(mean))
-
-    def size(squares: np.ndarray) -> float:
-        return math.sqrt(total) if (total := float((squares * weights).sum())) >= 0 else math.inf
-
-    noise = size((shares * _change(means, variances, (mean, var), epsilon)).sum(0))
-    finding = dataclasses.replace(
-        finding,
-        mean_shift=size((running[0] - mean) ** 2 / (var + epsilon)),
-        std_ratio=float(np.exp((weights * np.log((running[1] + epsilon) / (var + epsilon))).sum() / 2)),
-        staleness=size(_change(mean, var, running, epsilon)),
-        output_change=0.0 if site.frozen else size((shares * _change(means, variances, running, epsilon)).sum(0)),
-    )
-    # So few batches, or rows, could be this far from the population by chance.
-    chance = max(noise / math.sqrt(max(len(samples) - 1, 1)), math.sqrt(1.5 / max(counts.sum(0).max(), 1)))
-    untouched = bool((running[0] == 0).all() and (running[1] == 1).all())
-    return advised(finding, arithmetic, Batches(noise, chance, float(stored.momentum), untouched, site.frozen))
-
-
 def noted(path: str, layer: object, recipe: Recipe, x: Array, y: Array) -> Array:
     """The output of a user's own class that `convert` took over. Its call is sent if it is being examined."""
     if _examining.value is None:
@@ -191,7 +96,7 @@ def arrays_in(outputs: object) -> list[Array]:
 
 class Examination:
     def __init__(self) -> None:
-        self._calls: list[tuple[_Site, _Sample]] = []
+        self._calls: list[tuple[Site, Sample]] = []
 
     def run(self, model: Callable[..., list[Array]], batches: Iterable[object], progress: bool) -> None:
         with _examining(self):
@@ -199,12 +104,12 @@ class Examination:
                 "diagnose", lambda *args: jax.block_until_ready(model(*args)), batches, progress
             )
 
-    def _sent(self, seen: Seen, y: Array, sets: Sets, frozen: bool, sample: _Sample) -> Array:
+    def _sent(self, seen: Seen, y: Array, sets: Sets, frozen: bool, sample: Sample) -> Array:
         cancels = not seen.is_ours and sets.center and getattr(seen.layer, "use_fast_variance", True)
         dtype = np.dtype(seen.x.dtype if jnp.issubdtype(seen.x.dtype, jnp.floating) else np.float32)
-        site = _Site(seen.path, seen.kind, seen.is_ours, cancels, frozen, sets, seen.x.shape, dtype)
+        site = Site(seen.path, seen.kind, seen.is_ours, cancels, frozen, sets, seen.x.shape, dtype)
 
-        def receive(sample: _Sample) -> np.ndarray:
+        def receive(sample: Sample) -> np.ndarray:
             self._calls.append((site, jax.tree.map(np.array, sample)))
             return np.zeros((), y.dtype)
 
@@ -219,20 +124,20 @@ class Examination:
         axes = others(seen.x.ndim, Checks(seen.x.shape).axes(layer.axis))
         own, epsilon = moments(seen.x, axis=axes, mask=seen.mask), read_number(layer.epsilon, "epsilon")
         momentum = read_number(layer.momentum, "momentum")
-        stored = _Stored(
+        stored = Stored(
             arrays["mean"], arrays["var"], jnp.ones_like(counted.mean) if scale is None else scale, momentum
         )
         # The tally spans the devices that the layer does, but leaves out what is not finite.
         pooled = recalibration.moments_in(counted.tally)
         channels = Moments(pooled.mean + 0 * own.var.reshape(pooled.mean.shape), pooled.var, pooled.count)
-        sample = _Sample(channels, *_size_and_offset(pooled, epsilon), epsilon, stored)
+        sample = Sample(channels, *_size_and_offset(pooled, epsilon), epsilon, stored)
         y = counted.y if frozen_output is None else frozen_output
         return self._sent(seen, y, Sets(axes, None), frozen_output is not None, sample)
 
     def _stateless(self, seen: Seen, y: Array, sets: Sets, features: Axes, epsilon: float | Array) -> Array:
         channels = moments(seen.x, axis=others(seen.x.ndim, features), mask=seen.mask)
         found = _size_and_offset(_of_sets(seen.x, seen.mask, sets), epsilon)
-        return self._sent(seen, y, sets, False, _Sample(channels, *found, epsilon, None))
+        return self._sent(seen, y, sets, False, Sample(channels, *found, epsilon, None))
 
     def other_norm(self, seen: Seen, y: Array) -> Array:
         return self._stateless(seen, y, *_sets_of(seen), read_number(cast(FlaxLayer, seen.layer).epsilon, "epsilon"))
@@ -240,12 +145,12 @@ class Examination:
     def diagnosis(self, paths: Sequence[str]) -> Diagnosis:
         """`paths` are those of the norms that the model is known to have."""
         # Layers that are stacked for `scan` share a path, and differ in their stored statistics.
-        layers: dict[str, dict[object, list[tuple[_Site, _Sample]]]] = {}
+        layers: dict[str, dict[object, list[tuple[Site, Sample]]]] = {}
         for site, sample in self._calls:
             stored = sample.channels.mean.shape if sample.stored is None else np.stack(sample.stored[:2]).tobytes()
             layers.setdefault(site.path, {}).setdefault(stored, []).append((site, sample))
         findings = [
-            _finding(path if len(stack) == 1 else f"{path}[{i}]", calls[0][0], [sample for _, sample in calls])
+            finding_of(path if len(stack) == 1 else f"{path}[{i}]", calls[0][0], [sample for _, sample in calls])
             for path, stack in layers.items()
             for i, calls in enumerate(stack.values())
         ]

@@ -14,7 +14,8 @@ from jaxnorm._layers.examination import noted
 from jaxnorm._layers.filters import EVERY_LAYER, Filter, checked_filter, matches
 from jaxnorm._layers.recipe import Refusal
 from jaxnorm._layers.report import Reporter, log, path_name
-from jaxnorm._layers.takeover import Function, Original
+from jaxnorm._layers.takeover import Original
+from jaxnorm._layers.trials import Function
 from jaxnorm.linen._batch import BatchNorm, DecorrelatedBatchNorm
 from jaxnorm.linen._calls import OURS, call_as, defining_class, is_marked, own_arrays
 from jaxnorm.linen._rewrite import PASS, M, Rule, Visit, original_of, rewritten, without_rules

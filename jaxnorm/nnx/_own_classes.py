@@ -15,7 +15,8 @@ from jaxnorm._arrays.axes import Shape
 from jaxnorm._layers import takeover
 from jaxnorm._layers.examination import noted
 from jaxnorm._layers.recipe import Refusal
-from jaxnorm._layers.takeover import Function, Original
+from jaxnorm._layers.takeover import Original
+from jaxnorm._layers.trials import Function, recognize
 from jaxnorm.nnx._graph import become, find
 
 
@@ -112,7 +113,7 @@ def _refusal(layer: nnx.Module) -> Refusal | None:
     function, refusals = _original(layer, (), {}).precise, []
     for shapes, shape in _likely_calls(layer):
         try:
-            takeover.recognize(function, shapes, shape)
+            recognize(function, shapes, shape)
         except Refusal as refusal:
             refusals.append(refusal)
             if sum(found.__cause__ is None for found in refusals) == 2:
