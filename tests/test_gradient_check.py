@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jaxnorm as jn
-import jaxnorm.__main__ as self_check
+from jaxnorm._commands import self_check
+from jaxnorm._commands.contenders import Case
 from tests.oracle import normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -108,10 +109,10 @@ def test_a_gradient_that_is_stopped_on_purpose():
 
 
 def test_the_self_check_fails_loudly(monkeypatch):
-    def wrong(library, name):
+    def wrong(case, library):
         return lambda x, scale, bias: tanh_with_vjp(lambda x: 123)(x) + (scale * bias)[None]
 
-    monkeypatch.setattr(self_check, "_LAYERS", {"LayerNorm": (4, 8)})
-    monkeypatch.setattr(self_check, "_forward", wrong)
-    with pytest.raises(SystemExit, match="LayerNorm"):
-        self_check.main()
+    monkeypatch.setattr(self_check, "_CASES", [Case("layer", (4, 8))])
+    monkeypatch.setattr(self_check, "linen_forward", wrong)
+    with pytest.raises(SystemExit, match="layer norm"):
+        self_check.self_check()
