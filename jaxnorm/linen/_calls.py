@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from flax import linen, traverse_util
 from flax.linen.module import InterceptorContext
@@ -11,6 +11,7 @@ from flax.typing import VariableDict
 from jax import Array
 
 from jaxnorm._layers.recalibration import AddedOptions
+from jaxnorm._layers.takeover import looks_like_a_norm
 from jaxnorm.linen._batch import BatchNorm
 from jaxnorm.linen._norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 
@@ -53,6 +54,11 @@ def call_as(cls: type[linen.Module], layer: linen.Module, args: Args, kwargs: Kw
     return inspect.unwrap(cls.__call__)(view, *args, **kwargs)
 
 
+def input_of(args: Args, kwargs: Kwargs) -> Array:
+    """The x of a call of a norm."""
+    return cast(Array, args[0] if args else kwargs["x"])
+
+
 def uses_running_average(layer: linen.Module, args: Args, kwargs: Kwargs) -> bool:
     passed = args[1] if len(args) > 1 else kwargs.get("use_running_average")
     return bool(linen.merge_param("use_running_average", vars(layer)["use_running_average"], passed))
@@ -63,6 +69,12 @@ def own_arrays(layer: linen.Module, *collections: str) -> dict[str, Array]:
     trees = (linen.unbox(layer.variables.get(name, {})) for name in collections)
     flat = {path: a for tree in trees for path, a in traverse_util.flatten_dict(tree, sep="/").items()}
     return {path: a for path, a in flat.items() if a is not None}
+
+
+def is_lookalike(layer: linen.Module) -> bool:
+    """Whether a layer that is no norm of Flax's or ours looks like one."""
+    arrays = own_arrays(layer, "params", "batch_stats")
+    return looks_like_a_norm(type(layer), {name: getattr(a, "shape", ()) for name, a in arrays.items()})
 
 
 def marked(variables: VariableDict) -> VariableDict:

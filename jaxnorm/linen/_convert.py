@@ -17,7 +17,7 @@ from jaxnorm._layers.report import Reporter, log, path_name
 from jaxnorm._layers.takeover import Original
 from jaxnorm._layers.trials import Function
 from jaxnorm.linen._batch import BatchNorm, DecorrelatedBatchNorm
-from jaxnorm.linen._calls import OURS, call_as, defining_class, is_marked, own_arrays
+from jaxnorm.linen._calls import OURS, call_as, defining_class, input_of, is_lookalike, is_marked, own_arrays
 from jaxnorm.linen._rewrite import PASS, M, Rule, Visit, original_of, rewritten, without_rules
 
 _BATCH_NORMS = (linen.BatchNorm, BatchNorm, DecorrelatedBatchNorm)
@@ -89,8 +89,7 @@ class _Convert(Rule):
         if isinstance(layer, tuple(OURS)) or layer.scope is None or not _is_small(layer):
             return PASS
         y = visit.proceed(*visit.args, **visit.kwargs)
-        shapes = {name: getattr(a, "shape", ()) for name, a in own_arrays(layer, "params", "batch_stats").items()}
-        if takeover.looks_like_a_norm(type(layer), shapes):
+        if is_lookalike(layer):
             visit.left_alone(takeover.not_named(type(layer)))
         return y
 
@@ -141,7 +140,7 @@ class _FixMode(Rule):
         if not matches(self.filter, visit.path, layer):
             return PASS
         visit.changed()
-        return self._run(cls, visit, visit.args[0] if visit.args else visit.kwargs["x"], visit.kwargs.get("mask"))
+        return self._run(cls, visit, input_of(visit.args, visit.kwargs), visit.kwargs.get("mask"))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,8 +16,18 @@ from jaxnorm._layers import recalibration
 from jaxnorm._layers.diagnosis import Diagnosis
 from jaxnorm._layers.examination import Examination, Seen, arrays_in
 from jaxnorm._layers.report import path_name
-from jaxnorm._layers.takeover import looks_like_a_norm
-from jaxnorm.linen._calls import OURS, Args, Call, Kwargs, added_options, defining_class, marked, own_arrays
+from jaxnorm.linen._calls import (
+    OURS,
+    Args,
+    Call,
+    Kwargs,
+    added_options,
+    defining_class,
+    input_of,
+    is_lookalike,
+    marked,
+    own_arrays,
+)
 from jaxnorm.linen._rewrite import is_frozen, is_under
 
 
@@ -29,12 +39,13 @@ def _examine(
         return args[0] if args else kwargs["inputs"]
     if context.method_name != "__call__" or layer.scope is None or not recalibration.watching.value:
         return call(*args, **kwargs)
-    path, arrays = path_name(layer.path), own_arrays(layer, "params", "batch_stats")
+    path = path_name(layer.path)
     if cls is None:
-        if looks_like_a_norm(type(layer), {name: getattr(a, "shape", ()) for name, a in arrays.items()}):
+        if is_lookalike(layer):
             others.append(path)
         return call(*args, **kwargs)
-    x, mask = cast(Array, args[0] if args else kwargs["x"]), cast(Array | None, kwargs.get("mask"))
+    arrays = own_arrays(layer, "params", "batch_stats")
+    x, mask = input_of(args, kwargs), cast(Array | None, kwargs.get("mask"))
     seen = Seen(path, cls.__name__, cls not in OURS or is_under(layer, "convert"), layer, arrays, x, mask)
     if cls.__name__ != "BatchNorm":
         return examination.other_norm(seen, cast(Array, call(*args, **kwargs)))

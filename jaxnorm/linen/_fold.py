@@ -28,6 +28,7 @@ from jaxnorm.linen._calls import (
     Kwargs,
     added_options,
     defining_class,
+    input_of,
     marked,
     own_arrays,
     uses_running_average,
@@ -69,7 +70,7 @@ class _Fold(Rule):
             if path == pair.linear and defining_class(visit.context, _LINEARS):
                 return self._linear(visit, pair)
             if path == pair.norm and defining_class(visit.context, _NORMS):
-                x = visit.args[0] if visit.args else visit.kwargs["x"]
+                x = input_of(visit.args, visit.kwargs)
                 infers = layer.is_initializing() or _infers(layer, visit.args, visit.kwargs)
                 activation, axis = added_options(layer).activation, vars(layer)["axis"]
                 return folding.opened(

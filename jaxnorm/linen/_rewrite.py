@@ -202,9 +202,13 @@ def _in_class(module: M, cls: type[linen.Module]) -> M:
     return copy
 
 
+def _original_class(module: linen.Module) -> type:
+    return module.original_class if isinstance(module, Rewritten) else type(module)
+
+
 def original_of(module: M) -> M:
     """An unbound copy without rules."""
-    return _in_class(module, module.original_class if isinstance(module, Rewritten) else type(module))
+    return _in_class(module, _original_class(module))
 
 
 def may_be_frozen(module: linen.Module) -> bool:
@@ -215,7 +219,7 @@ def rewritten(module: M, *rules: Rule) -> M:
     if not isinstance(module, linen.Module):
         raise TypeError(f"{rules[0].tool}: {module!r} is no linen module. Pass an instance, as in Model(features=8).")
     earlier = module.jaxnorm_rules if isinstance(module, Rewritten) else ()
-    original: type = type(original_of(module))
+    original = _original_class(module)
     for rule in rules:
         _told(original, rule).reports.clear()
     cls = _subclass(original, tuple(dict.fromkeys((*earlier, *rules))))

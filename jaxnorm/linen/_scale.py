@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-import jax.numpy as jnp
 from flax import linen
 from jax import Array
 
 from jaxnorm.scalers import Scaler
 from jaxnorm.scalers._core.reading import Data
-from jaxnorm.scalers._core.storage import compacted, form_of, from_arrays, to_arrays
+from jaxnorm.scalers._core.storage import form_of, from_arrays, layer_arrays
 
 
 class Scale(linen.Module):
@@ -28,7 +27,7 @@ class Scale(linen.Module):
 
     @staticmethod
     def variables_of(scaler: Scaler) -> dict[str, dict[str, Array]]:
-        return {"state": {name: jnp.asarray(a) for name, a in to_arrays(compacted(scaler)).items()}}
+        return {"state": layer_arrays(scaler)}
 
     @linen.compact
     def __call__(self, x: Data, *, update: bool = False) -> Array:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from jaxnorm.scalers import Scaler
 from jaxnorm.scalers._core.reading import Data
-from jaxnorm.scalers._core.storage import compacted, form_of, from_arrays, to_arrays
+from jaxnorm.scalers._core.storage import form_of, from_arrays, layer_arrays
 
 
 class ScalerState(nnx.Variable):
@@ -31,7 +30,7 @@ class Scale(nnx.Module):
 
     def refit(self, scaler: Scaler) -> None:
         """Hold `scaler` from now on, in functions that are already jitted too."""
-        arrays = {name: jnp.asarray(a) for name, a in to_arrays(compacted(scaler)).items()}
+        arrays = layer_arrays(scaler)
         if getattr(self, "form", None) == form_of(scaler):
             for name, array in arrays.items():
                 self.state[name].set_value(array)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxnorm._arrays.axes import Axis, broadcasts
 from jaxnorm.scalers._core.fitted import Fitted, Options, layout_for_fit
 from jaxnorm.scalers._core.labels import in_fitted_order, names_from
-from jaxnorm.scalers._core.precise import Parts, Precise, Real, gap, namespace, nan_where, split, value
+from jaxnorm.scalers._core.precise import Parts, Precise, Real, gap, namespace, split, value
 from jaxnorm.scalers._core.reading import Data, Reading, read
 from jaxnorm.scalers._core.rows import Batch, Sample
 from jaxnorm.scalers._core.scaler import Scaler
@@ -89,7 +89,7 @@ class ClipToQuantiles(Sketched[Fractions, Quantiles], kinds=["clip_quantiles"]):
         return Quantiles.of(sketch, sketch.quantiles(at_fractions(self.options.low, self.options.high)))
 
     def _forward(self, x: Batch) -> Reading:
-        return _clipped(x, self.fitted.low, self.fitted.high, nan_where(~(self.fitted.count[0] > 0)))
+        return _clipped(x, self.fitted.low, self.fitted.high, self._unseen())
 
     def _backward(self, y: Batch) -> Reading:
         _no_inverse()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Literal, NamedTuple, Self, TypeAlias, cast
 
 import jax.numpy as jnp
@@ -104,11 +104,11 @@ class Columns(Composite, kinds=["columns"]):
             raise ValueError(f"columns: {self.table.feature(np.arange(position + 1) == position)} was dropped.")
         return self.groups.output.index(position)
 
-    def _picker(self, x: Data | Reading, inverse: bool) -> functools.partial[Data | Reading]:
+    def _picker(self, x: Data | Reading, inverse: bool) -> Callable[[Positions], Data | Reading]:
         """A function from positions in the fitted table to those columns of x, which for `inverse` is an output."""
         held = self.groups.output if inverse else range(self.table.columns)
         source = _Source(x, self._named(held), len(held))
-        return functools.partial(lambda positions: source.pick([held.index(i) for i in positions]))
+        return lambda positions: source.pick([held.index(i) for i in positions])
 
     def _transform(self, x: Data | Reading, *, inverse: bool, final: bool) -> Reading:
         pick, (scaled, kept, output) = self._picker(x, inverse), self.groups
@@ -128,7 +128,7 @@ class Columns(Composite, kinds=["columns"]):
         return Reading(values, source, self._named(order), computed=True)
 
     def _invert_column(self, y: Reading, position: int, final: bool) -> Reading:
-        self._output_position(position)
+        self._output_position(position)  # This refuses a column that was dropped.
         for step, group in zip(self.steps, self.groups.scaled, strict=True):
             if position in group:
                 return step._invert_column(y, group.index(position), final)

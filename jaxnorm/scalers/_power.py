@@ -14,7 +14,7 @@ from jaxnorm.scalers._core.fitted import Options
 from jaxnorm.scalers._core.likelihood import Sums, logs, most_likely
 from jaxnorm.scalers._core.logarithm import check_domain, exponential
 from jaxnorm.scalers._core.narrowing import Extent
-from jaxnorm.scalers._core.precise import SHRINK, Parts, Precise, Real, gap, namespace, nan_where, plus, split, value
+from jaxnorm.scalers._core.precise import SHRINK, Parts, Precise, Real, gap, namespace, plus, split, value
 from jaxnorm.scalers._core.reading import Data, Reading
 from jaxnorm.scalers._core.rows import Batch, Sample
 from jaxnorm.scalers._core.scaler import Scaler
@@ -86,7 +86,7 @@ class Power(Sketched[PowerOptions, Powers], kinds=["yeo_johnson", "box_cox"]):
 
     @functools.cached_property
     def _mean_and_std(self) -> tuple[Real, Real]:
-        return value(self.fitted.mean) + nan_where(~(self.fitted.count[0] > 0)), value(self.fitted.std)
+        return value(self.fitted.mean) + self._unseen(), value(self.fitted.std)
 
     def _scaled(self, x: Parts) -> Real:
         yeo_johnson, branches, (mean, std) = self.kind == "yeo_johnson", self._branches, self._mean_and_std

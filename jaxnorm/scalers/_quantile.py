@@ -7,14 +7,13 @@ from collections.abc import Callable, Hashable
 from types import ModuleType
 from typing import Literal, NamedTuple
 
-import jax.scipy.special
 import numpy as np
 
 from jaxnorm._arrays.axes import Axis
 from jaxnorm.scalers._core.fitted import Options
 from jaxnorm.scalers._core.lookup import along_first, search, take
 from jaxnorm.scalers._core.narrowing import Extent
-from jaxnorm.scalers._core.precise import SHRINK, Parts, Precise, Real, gap, namespace, nan_where, split, value
+from jaxnorm.scalers._core.precise import SHRINK, Parts, Precise, Real, gap, namespace, split, value
 from jaxnorm.scalers._core.reading import Data, Reading
 from jaxnorm.scalers._core.rows import Batch, Sample
 from jaxnorm.scalers._core.scaler import Scaler
@@ -51,6 +50,8 @@ def _evenly(rows: Real | int, knots: int) -> PositionsOf:
 
 
 def _special(xp: ModuleType) -> ModuleType:
+    """These are slow to import, and only the normal output needs them."""
+    import jax.scipy.special
     import scipy.special
 
     return scipy.special if xp is np else jax.scipy.special
@@ -83,10 +84,6 @@ class Quantile(Sketched[Options, Knots], kinds=["quantile_uniform", "quantile_no
     def _knots(self) -> Real:
         return value(self.fitted.quantiles)
 
-    @functools.cached_property
-    def _unseen(self) -> Real:
-        return nan_where(~(self.fitted.count[0] > 0))
-
     def _comparable(self, x: Batch) -> tuple[Callable[[Parts], Real], Real]:
         """A function of x's parts, and the knots, which round alike. So a value that tied in the fit still ties."""
         knots, reading = self.fitted.quantiles, x.reading
@@ -101,7 +98,7 @@ class Quantile(Sketched[Options, Knots], kinds=["quantile_uniform", "quantile_no
         return lambda parts: parts[0] * SHRINK, self._knots * SHRINK
 
     def _forward(self, x: Batch) -> Reading:
-        (comparable, knots), last, unseen = self._comparable(x), self._last, self._unseen
+        (comparable, knots), last, unseen = self._comparable(x), self._last, self._unseen()
         xp = namespace(knots)
 
         def middle_of_run(index: Real, knot: Real) -> Real:
@@ -135,7 +132,7 @@ class Quantile(Sketched[Options, Knots], kinds=["quantile_uniform", "quantile_no
         return x.map(scale)
 
     def _backward(self, y: Batch) -> Reading:
-        knots, last, unseen = self._knots, self._last, self._unseen
+        knots, last, unseen = self._knots, self._last, self._unseen()
 
         def restore(parts: Parts) -> Parts:
             xp, y = namespace(*parts), parts[0]

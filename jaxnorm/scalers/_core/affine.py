@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxnorm.scalers._core.fitted import Fitted, Options
 from jaxnorm.scalers._core.narrowing import Extent
-from jaxnorm.scalers._core.precise import SHRINK, Parts, Precise, Real, choose, nan_where, plus
+from jaxnorm.scalers._core.precise import SHRINK, Parts, Precise, Real, choose, plus
 from jaxnorm.scalers._core.reading import Reading
 from jaxnorm.scalers._core.rows import Batch, Line
 
@@ -47,10 +47,6 @@ class Affine(Fitted[O, S]):
 
     def _extent(self) -> Extent:
         return self._measured
-
-    def _unseen(self) -> Real:
-        """NaN for each feature that has had no values, or bad ones."""
-        return nan_where(~(self.fitted.count[0] > 0))  # type: ignore[index]
 
     @functools.cached_property
     def line(self) -> Line:

@@ -24,7 +24,7 @@ from jaxnorm.scalers._core.dispatch import devices_under, fits_on_host, for_devi
 from jaxnorm.scalers._core.host import HostBatch, HostSample
 from jaxnorm.scalers._core.labels import in_fitted_order, labels_of, read_weights
 from jaxnorm.scalers._core.narrowing import Extent
-from jaxnorm.scalers._core.precise import Real, is_concrete, namespace, stored_dtype, value
+from jaxnorm.scalers._core.precise import Real, is_concrete, namespace, nan_where, stored_dtype, value
 from jaxnorm.scalers._core.reading import Data, Reading, read, result_dtype
 from jaxnorm.scalers._core.rows import Batch, Sample
 from jaxnorm.scalers._core.scaler import Scaler, State
@@ -85,6 +85,10 @@ class Fitted(Scaler, Generic[O, S]):
     def _spoiled(self) -> Real:
         """The features in which a device found infinity."""
         return np.isnan(self.fitted.count[0])  # type: ignore[index]
+
+    def _unseen(self) -> Real:
+        """NaN for each feature that has had no values, or bad ones, and 0 for the others."""
+        return nan_where(~(self.fitted.count[0] > 0))  # type: ignore[index]
 
     def _check_mergeable(self) -> None:
         """Raise if more data cannot be taken in."""

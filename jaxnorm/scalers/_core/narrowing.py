@@ -13,6 +13,7 @@ import numpy as np
 from jaxnorm.scalers._core.precise import SHRINK, Precise, Real, namespace
 
 _TOLERATED = 0.01  # This share of the spread may be lost to rounding.
+_NEEDED_SPREAD = 2.0**-24 * SHRINK / _TOLERATED  # So float32 needs this spread for each unit of a value's size.
 _DTYPES = ("int32", "float32")
 
 
@@ -23,11 +24,9 @@ class Extent(NamedTuple):
 
 def _narrow_kind(source: np.dtype) -> str | None:
     """What JAX may have narrowed to `source`."""
-    return (
-        None
-        if jax.config.jax_enable_x64 or source.itemsize > 4
-        else {"i": "int32", "u": "int32", "b": None}.get(source.kind, "float32")
-    )
+    if jax.config.jax_enable_x64 or source.itemsize > 4 or source.kind == "b":
+        return None
+    return "int32" if source.kind in "iu" else "float32"
 
 
 def loses(extent: Extent, source: np.dtype) -> Real | bool:
@@ -36,20 +35,21 @@ def loses(extent: Extent, source: np.dtype) -> Real | bool:
     if kind != "float32":
         return kind == "int32" and size > (2.0**32 if source.kind == "u" else 2.0**31)
     # A constant feature has the divisor 1, and its one value may well be exact.
-    rounding = size * (2.0**-24 * SHRINK / _TOLERATED)
+    rounding = size * _NEEDED_SPREAD
     return namespace(size).where(extent.spread > 0, rounding > extent.spread, abs(extent.center[1]) > _TOLERATED)
 
 
 def exceeded_by(extent: Extent) -> tuple[str, ...]:
-    if abs(extent.center[0]).max() * (2.0**-24 * SHRINK / _TOLERATED) < min(extent.spread.min(), 1):
+    if abs(extent.center[0]).max() * _NEEDED_SPREAD < min(extent.spread.min(), 1):
         return ()  # This quick test settles most tables.
     return tuple(name for name in _DTYPES if np.any(loses(extent, np.dtype(name))))
 
 
 def exceeded_by_integers(x: Real) -> tuple[str, ...]:
-    wide = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.itemsize == 8 and x.size
-    limits = np.iinfo(np.uint32 if x.dtype.kind == "u" else np.int32) if wide else None
-    return ("int32",) if limits is not None and (x.min() < limits.min or x.max() > limits.max) else ()
+    if not (isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.itemsize == 8 and x.size):
+        return ()
+    limits = np.iinfo(np.uint32 if x.dtype.kind == "u" else np.int32)
+    return ("int32",) if x.min() < limits.min or x.max() > limits.max else ()
 
 
 def joined(first: Sequence[str], second: Sequence[str]) -> tuple[str, ...]:

@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxnorm._arrays.compiled import hashable
 from jaxnorm.scalers._core.composite import Composite
@@ -69,10 +71,9 @@ def to_arrays(scaler: Scaler) -> dict[str, Real]:
     return _arrays(_steps(scaler))
 
 
-def compacted(scaler: Scaler) -> Scaler:
+def layer_arrays(scaler: Scaler) -> dict[str, Array]:
     """What a layer holds. Without their sketches, `robust` and `clip` have the variables of format 1."""
-    _steps(scaler)
-    return scaler.compact()
+    return {name: jnp.asarray(a) for name, a in _arrays([step.compact() for step in _steps(scaler)]).items()}
 
 
 def _built(form: Form, arrays: Mapping[str, Real]) -> list[Scaler]:
