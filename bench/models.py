@@ -1,92 +1,100 @@
-"""Whole training steps, with jaxnorm's layers, with Flax's, and with no normalization."""
+"""Whole models with jaxnorm's layers, with Flax's, and with no normalization."""
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxnorm.linen
 import jaxnorm.nnx
+from bench import networks
 from bench.measure import compare, on_cpu, record
+from bench.networks import Layers, Network
+
+# "jaxnorm" changes only the import. "fused" also passes `activation`, `shortcut` and `residual`.
+CONTENDERS = {
+    "jaxnorm": Layers(jaxnorm.linen),
+    "fused": Layers(jaxnorm.linen, fused=True),
+    "flax": Layers(nn),
+    "no norm": Layers(None),
+}
+CPU = [
+    Network(networks.mlp, (256, 64), 256),
+    Network(networks.mlp, (1, 64), 256),
+    Network(networks.batch_mlp, (512, 64), 256),
+    Network(networks.rnn, (100, 1, 32), 64),
+    Network(networks.rnn, (100, 32, 32), 64),
+    Network(networks.lstm, (50, 1, 32), 64),
+    Network(networks.lstm, (50, 32, 32), 128),
+    Network(networks.basic_block, (16, 32, 32, 16), 16, depth=2),
+    Network(networks.bottleneck, (8, 28, 28, 128), 128, depth=2),
+    Network(networks.llama, (4, 128, 128), 128, depth=2),
+    Network(networks.decode, (1, 1, 256), 256, depth=4),
+    Network(networks.unet_block, (2, 32, 32, 64), 64),
+]
+ACCELERATOR = [
+    Network(networks.mlp, (4096, 256), 1024),
+    Network(networks.lstm, (100, 64, 256), 512),
+    Network(networks.basic_block, (256, 56, 56, 64), 64, depth=2),
+    Network(networks.bottleneck, (128, 28, 28, 512), 512, depth=2),
+    Network(networks.transformer, (16, 1024, 1024), 1024, depth=2),
+    Network(networks.llama, (8, 1024, 2048), 2048, depth=2),
+    Network(networks.decode, (16, 1, 2048), 2048, depth=4),
+    Network(networks.unet_block, (32, 64, 64, 320), 320),
+]
 
 
-def norm_factory(library, fused, dtype):
-    """A factory of a layer with the activation after it, which is part of the layer only if `fused`."""
-
-    def norm(name, activation=None, **options):
-        if fused:
-            return getattr(library, name)(dtype=dtype, activation=activation, **options)
-        layer = (lambda x: x) if library is None else getattr(library, name)(dtype=dtype, **options)
-        return layer if activation is None else lambda x: getattr(nn, activation)(layer(x))
-
-    return norm
+def _forward(model):
+    return lambda variables, x: model.apply(variables, x, mutable="batch_stats")
 
 
-def resnet(x, norm, dtype, width):
-    x = nn.Conv(width, (3, 3), dtype=dtype)(x)
-    for stage in (1, 2):
-        x = shortcut = nn.Conv(stage * width, (1, 1), stage, dtype=dtype)(x)
-        for activation in ("relu", None):
-            x = nn.Conv(stage * width, (3, 3), use_bias=False, dtype=dtype)(x)
-            x = norm("BatchNorm", activation, use_running_average=False)(x)
-        x = nn.relu(x + shortcut)
-    return x.mean((1, 2))
+def _step(model):
+    """The loss's gradients and the new running statistics. The optimizer's work is the same for all, and left out."""
+
+    def loss(params, variables, x):
+        y, stats = _forward(model)(variables | {"params": params}, x)
+        return jnp.mean((y - 1) ** 2), stats
+
+    return lambda variables, x: jax.grad(loss, has_aux=True)(variables["params"], variables, x)
 
 
-def transformer(x, norm, dtype, width):
-    for _ in range(2):
-        x += nn.MultiHeadDotProductAttention(width // 64, dtype=dtype)(norm("LayerNorm")(x))
-        x += nn.Dense(width, dtype=dtype)(nn.gelu(nn.Dense(4 * width, dtype=dtype)(norm("LayerNorm")(x))))
-    return norm("LayerNorm")(x)
+def programs(network, what, contenders=CONTENDERS):
+    """Each contender's function of its variables and x, and those arguments."""
+    dtype = "float32" if on_cpu() else "bfloat16"
+    x, functions, arguments, drawn = jax.random.normal(jax.random.key(0), network.shape, dtype), {}, {}, {}
+    for name, layers in contenders.items():
+        model = network.module(layers._replace(dtype=dtype, training=what != "inference"))
+        functions[name] = _step(model) if what == "step" else _forward(model)
+        arguments[name] = _random_variables(model, x, drawn), x
+    return functions, arguments
 
 
-def unet_block(x, norm, dtype, width):
-    h = x
-    for _ in range(2):
-        h = nn.Conv(width, (3, 3), dtype=dtype)(norm("GroupNorm", "silu")(h))
-    return x + h
+def _random_variables(model, x, drawn):
+    """Contenders share the arrays in `drawn`, since an array's place in memory changes the time by a few percent."""
+
+    def draw(path, kind):
+        if path not in drawn:
+            noise, name = np.random.default_rng(len(drawn)).normal(size=kind.shape), path[-1].key
+            spread = (kind.shape[-1] / kind.size) ** 0.5 if name == "kernel" else 0.1
+            drawn[path] = jnp.asarray(spread * noise + (name in ("scale", "var")), kind.dtype)
+        return drawn[path]
+
+    return jax.tree.map_with_path(draw, jax.eval_shape(model.init, jax.random.key(0), x))
 
 
-def _training_step(body, library, fused, dtype, width, x):
-    class Model(nn.Module):
-        @nn.compact
-        def __call__(self, x):
-            return nn.Dense(10)(body(x, norm_factory(library, fused, dtype), dtype, width))
-
-    variables = jax.jit(Model().init)(jax.random.key(0), x)
-
-    def step(variables, x):
-        def loss(params):
-            y, stats = Model().apply(variables | {"params": params}, x, mutable="batch_stats")
-            return jnp.mean((y - 1) ** 2), stats
-
-        gradients, stats = jax.grad(loss, has_aux=True)(variables["params"])
-        return jax.tree.map(lambda p, g: p - 0.01 * g, variables["params"], gradients), stats
-
-    return step, variables
+def passes(network):
+    """Only batch norm has an inference pass that differs from its forward pass. Decoding is never trained."""
+    if network.block is networks.decode:
+        return ["forward"]
+    has_batch_norm = network.block in (networks.batch_mlp, networks.basic_block, networks.bottleneck)
+    return ["forward", "step"] + ["inference"] * has_batch_norm
 
 
 def models(wanted):
-    """One step of gradient descent. "jaxnorm" changes only the import; "fused" also passes `activation`."""
-    small = [(resnet, (32, 32, 32, 3), 16), (transformer, (8, 128, 128), 128), (unet_block, (4, 32, 32, 64), 64)]
-    large = [
-        (resnet, (256, 56, 56, 3), 64),
-        (transformer, (16, 1024, 1024), 1024),
-        (unet_block, (32, 64, 64, 320), 320),
-    ]
-    dtype = "float32" if on_cpu() else "bfloat16"
-    for body, shape, width in small if on_cpu() else large:
-        case = f"{body.__name__} {'×'.join(map(str, shape))}"
-        if wanted(case):
-            x, steps, states = jax.random.normal(jax.random.key(0), shape, dtype), {}, {}
-            for name, library in (
-                ("jaxnorm", jaxnorm.linen),
-                ("fused", jaxnorm.linen),
-                ("flax", nn),
-                ("no norm", None),
-            ):
-                step, states[name] = _training_step(body, library, name == "fused", dtype, width, x)
-                steps[name] = lambda states, x, step=step, name=name: step(states[name], x)
-            yield record(case, "step", compare(steps, states, x, seconds=4))
+    for network in filter(wanted, CPU if on_cpu() else ACCELERATOR):
+        for what in passes(network):
+            functions, arguments = programs(network, what)
+            yield record(network, what, compare(functions, seconds=5 if what == "step" else 2.5, **arguments))
 
 
 def folding(wanted):

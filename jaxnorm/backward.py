@@ -8,31 +8,29 @@ section 3), for any set of m values; chained, they collapse into the one line of
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxnorm._arrays.axes import Axis, others
-from jaxnorm._arrays.checks import Checks, in_pieces, numeric
+from jaxnorm._arrays.checks import Checks, numeric
 from jaxnorm._arrays.compiled import NonNegative, compiled
 from jaxnorm._arrays.dtypes import floating, widen
-from jaxnorm._arrays.errors import bad_value
 from jaxnorm._arrays.inputs import Data
 from jaxnorm._arrays.sharding import left_to_xla
 from jaxnorm._functions.batch import given_statistics
+from jaxnorm._functions.gradients import Gradients, gradients_of
 from jaxnorm._functions.local_response import window_of
 from jaxnorm._functions.moments import Moments
-from jaxnorm._functions.normalize import Options, Sets, prepare
-from jaxnorm._functions.passes import run_in_pieces
+from jaxnorm._functions.normalize import Options, Sets
+from jaxnorm._functions.presets import group_sets
 from jaxnorm._functions.spectral import estimate
 from jaxnorm._functions.unit import vector_axes
-from jaxnorm._math import local_response, norm, spectral, unit
+from jaxnorm._math import local_response, spectral, unit
 from jaxnorm._math.activations import ActivationName
 from jaxnorm._math.collectives import IndexGroups
 from jaxnorm._math.inverse_root import inverse_root_derivative
-from jaxnorm._math.operands import BackwardInputs, Inputs, Outputs, Saved, Spec, Statistics
 
 __all__ = [
     "Gradients",
@@ -43,46 +41,13 @@ __all__ = [
     "d_var",
     "d_x",
     "d_x_hat",
+    "group_norm",
     "inverse_root",
     "local_response_norm",
     "normalize",
     "spectral_norm",
     "unit_norm",
 ]
-
-
-class Gradients(NamedTuple):
-    """∂ℓ/∂x, ∂ℓ/∂γ and ∂ℓ/∂β, each in its argument's shape; None for an absent parameter."""
-
-    x: Array
-    scale: Array | None
-    bias: Array | None
-
-
-def _gradients(
-    dy: Data,
-    x: Data,
-    sets: Sets,
-    scale: Data | None,
-    bias: Data | None,
-    options: Options,
-    statistics: Statistics | None = None,
-) -> Gradients:
-    spec, inputs = prepare(x, sets, scale, bias, options, statistics=statistics)
-    if options.axis_name is not None:
-        raise bad_value("axis_name is not supported here. Use jax.vjp of the forward function.")
-    saved: list[Saved] = []
-
-    def measure(spec: Spec, inputs: Inputs) -> Outputs:
-        outputs = norm.forward(spec._replace(dtype=None), inputs)
-        saved.append(norm.save(inputs, outputs))
-        return outputs
-
-    run_in_pieces(measure, spec, inputs, in_pieces(x))  # Its last call has the x and the statistics that y comes from.
-    found = norm.backward(spec, BackwardInputs(saved[-1], Checks.of(x).same_shape(dy, "dy")))
-    assert found.x is not None
-    d_scale = None if found.scale is None else found.scale.reshape(numeric(scale, "scale").shape)
-    return Gradients(found.x, d_scale, None if found.bias is None else found.bias.reshape(numeric(bias, "bias").shape))
 
 
 @compiled
@@ -100,6 +65,9 @@ def normalize(
     axis_index_groups: IndexGroups | None = None,
     activation: ActivationName | None = None,
     dtype: DTypeLike | None = None,
+    shortcut: Data | None = None,
+    gate: Data | None = None,
+    gate_first: bool = False,
 ) -> Gradients:
     """The gradients of `jaxnorm.normalize` for any set S_i, given dy = ∂ℓ/∂y.
 
@@ -111,11 +79,47 @@ def normalize(
 
     The sums run over the positions that share a parameter. Without `center`, mean(g) drops out.
 
+    With z = γ · x̂ + β + shortcut and y = f(z) · silu(gate), dy above stands for ∂ℓ/∂z, and
+
+        ∂ℓ/∂z = ∂ℓ/∂shortcut = dy · silu(gate) · f′(z)
+        ∂ℓ/∂gate = dy · f(z) · silu′(gate)
+
+    With `gate_first`, the first formula gives ∂ℓ/∂u for u = x · silu(gate), and
+
+        ∂ℓ/∂x = ∂ℓ/∂u · silu(gate)
+        ∂ℓ/∂gate = ∂ℓ/∂u · x · silu′(gate)
+
     >>> print(jn.backward.normalize([1.0, -2.0, 0.5], [1.0, 2.0, 4.0], axis=0).x.round(3))
     [ 0.974 -1.46   0.487]
     """
-    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype)
-    return _gradients(dy, x, Sets(Checks.of(x).axes(axis), None, center), scale, bias, options)
+    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype, shortcut, gate, gate_first)
+    return gradients_of(dy, x, Sets(Checks.of(x).axes(axis), None, center), scale, bias, options)
+
+
+@compiled
+def group_norm(
+    dy: Data,
+    x: Data,
+    scale: Data | None = None,
+    bias: Data | None = None,
+    *,
+    num_groups: int,
+    feature_axis: int = -1,
+    axis: Axis | None = None,
+    center: bool = True,
+    epsilon: NonNegative = 1e-6,
+    mask: Data | None = None,
+    axis_name: Hashable = None,
+    axis_index_groups: IndexGroups | None = None,
+    activation: ActivationName | None = None,
+    dtype: DTypeLike | None = None,
+    shortcut: Data | None = None,
+    gate: Data | None = None,
+    gate_first: bool = False,
+) -> Gradients:
+    """The gradients of `jaxnorm.group_norm`: those of `normalize`, with the means taken over each group's set."""
+    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype, shortcut, gate, gate_first)
+    return gradients_of(dy, x, group_sets(Checks.of(x), num_groups, feature_axis, axis, center), scale, bias, options)
 
 
 @compiled
@@ -133,6 +137,7 @@ def batch_norm_inference(
     axis_index_groups: IndexGroups | None = None,
     activation: ActivationName | None = None,
     dtype: DTypeLike | None = None,
+    shortcut: Data | None = None,
 ) -> Gradients:
     """The gradients of `jaxnorm.batch_norm` with fixed `stats`.
 
@@ -140,9 +145,9 @@ def batch_norm_inference(
     """
     check = Checks.of(x)
     features = check.axes(feature_axis, "feature_axis")
-    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype)
+    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype, shortcut)
     sets = Sets(others(check.rank, features), features)
-    return _gradients(dy, x, sets, scale, bias, options, given_statistics(check, features, stats))
+    return gradients_of(dy, x, sets, scale, bias, options, given_statistics(check, features, stats))
 
 
 @compiled

@@ -1,13 +1,15 @@
 """What is compiled for the H100: single layers, blocks of models, and the widths of the row kernels."""
 
+from functools import partial
 from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 
+from bench import networks
 from bench.cases import BF16, Case
 from bench.contenders import Program
-from bench.models import norm_factory, transformer, unet_block
+from bench.networks import Layers, Network
 
 F16 = "float16"
 
@@ -78,30 +80,16 @@ KERNELS = [
 ]
 
 
-def _bottleneck(x, norm, dtype, width):
-    h = x
-    for features, size, activation in ((width // 4, 1, "relu"), (width // 4, 3, "relu"), (width, 1, None)):
-        h = nn.Conv(features, (size, size), use_bias=False, dtype=dtype)(h)
-        h = norm("BatchNorm", activation, use_running_average=False)(h)
-    return nn.relu(x + h)
-
-
-def _llama(x, norm, dtype, width):
-    def dense(features):
-        return nn.Dense(features, use_bias=False, dtype=dtype)
-
-    h = norm("RMSNorm")(x)
-    q, k, v = (dense(width)(h).reshape(*x.shape[:2], -1, 128) for _ in range(3))
-    x += dense(width)(nn.dot_product_attention(norm("RMSNorm")(q), norm("RMSNorm")(k), v, dtype=dtype).reshape(x.shape))
-    h = norm("RMSNorm")(x)
-    return x + dense(width)(nn.silu(dense(3 * width)(h)) * dense(3 * width)(h))
-
-
-_BODIES = {"transformer": transformer, "Llama": _llama, "ResNet": _bottleneck, "U-Net": unet_block}
+_BLOCKS = {
+    "transformer": networks.transformer,
+    "Llama": partial(networks.llama, head=128),
+    "ResNet": networks.bottleneck,
+    "U-Net": networks.unet_block,
+}
 
 
 class Block(NamedTuple):
-    """Part of a model in bfloat16. With `fused`, jaxnorm's layers also apply the activations."""
+    """Part of a model in bfloat16. `fused` is as in `Layers`."""
 
     model: str
     shape: tuple[int, ...]
@@ -111,22 +99,14 @@ class Block(NamedTuple):
         return f"{self.model} block {'×'.join(map(str, self.shape))}" + ", fused" * self.fused
 
     def program(self, library):
-        body, width, norm = (
-            _BODIES[self.model],
-            self.shape[-1],
-            norm_factory(library, self.fused and library is not nn, BF16),
-        )
-
-        class Model(nn.Module):
-            @nn.compact
-            def __call__(self, x):
-                return body(x, norm, BF16, width)
+        layers = Layers(library, self.fused and library is not nn, BF16)
+        model = Network(_BLOCKS[self.model], self.shape, self.shape[-1]).module(layers)
 
         def forward(trained, fixed):
-            return Model().apply({"params": trained["params"], **fixed}, trained["x"], mutable="batch_stats")
+            return model.apply({"params": trained["params"], **fixed}, trained["x"], mutable="batch_stats")
 
         x = jax.ShapeDtypeStruct(self.shape, BF16)
-        variables = jax.eval_shape(Model().init, jax.random.key(0), x)
+        variables = jax.eval_shape(model.init, jax.random.key(0), x)
         return Program(forward, {"x": x, "params": variables.pop("params")}, variables)
 
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxnorm._arrays.axes import Axes, Axis, others
-from jaxnorm._arrays.checks import WHOLE, Checks, in_pieces
+from jaxnorm._arrays.checks import WHOLE, Checks, in_pieces, numeric
 from jaxnorm._arrays.compiled import AtLeastOne, NonNegative, compiled
 from jaxnorm._arrays.dtypes import widen
 from jaxnorm._arrays.errors import bad_type, bad_value
@@ -66,6 +66,19 @@ def unbiased_statistics(batch: Statistics) -> Statistics:
     return batch._replace(var=batch.var * count / jnp.maximum(count - 1, 1), count=jnp.where(count > 1, count, 0))
 
 
+def _is_warm(renorm: bool, warmup: int, step: Data | None) -> Array | bool:
+    """Whether the warm-up of batch renormalization is over."""
+    if not isinstance(warmup, WHOLE) or not 0 <= warmup < 2**31:
+        raise bad_value(f"renorm_warmup is {warmup!r}. Pass a whole number of steps, from 0 to 2³¹ − 1.")
+    if not warmup:
+        return True
+    if not renorm:
+        raise bad_value(f"renorm_warmup={warmup} is the warm-up of batch renormalization. Pass renorm=True too.")
+    if step is None or numeric(step, "step").shape:
+        raise bad_value(f"renorm_warmup={warmup} needs `step`, the number of training steps so far, as a scalar.")
+    return numeric(step, "step") >= warmup
+
+
 def _renormalized(
     scale: Array | None,
     bias: Array | None,
@@ -74,13 +87,14 @@ def _renormalized(
     epsilon: NonNegative,
     r_max: AtLeastOne,
     d_max: NonNegative,
+    warm: Array | bool,
 ) -> tuple[Array, Array]:
     """γ and β that make batch norm give γ · (r · x̂ + d) + β."""
     assert running.mean is not None
     std = jnp.sqrt(running.var + epsilon)
     r = jnp.clip(jnp.sqrt(batch.var + epsilon) / std, 1 / r_max, r_max)
     d = jnp.where(batch.usable, jnp.clip((batch.mean - running.mean) / std, -d_max, d_max), 0)
-    r, d = lax.stop_gradient((r, d))
+    r, d = lax.stop_gradient((jnp.where(warm, r, 1), jnp.where(warm, d, 0)))
     gain = 1 if scale is None else widen(scale)
     return gain * r, gain * d + (0 if bias is None else bias)
 
@@ -100,11 +114,14 @@ def batch_norm(
     running: Moments | None = None,
     r_max: AtLeastOne = 3.0,
     d_max: NonNegative = 5.0,
+    renorm_warmup: int = 0,
+    step: Data | None = None,
     mask: Data | None = None,
     axis_name: Hashable = None,
     axis_index_groups: IndexGroups | None = None,
     activation: ActivationName | None = None,
     dtype: DTypeLike | None = None,
+    shortcut: Data | None = None,
 ) -> tuple[Array, Moments]:
     """Normalize each channel over the batch: S_i spans all axes but `feature_axis`.
 
@@ -122,6 +139,8 @@ def batch_norm(
         running: The running statistics, which `renorm` needs.
         r_max: The largest factor of that correction.
         d_max: Its largest shift, in standard deviations.
+        renorm_warmup: For this many steps there is no correction, so that the running statistics can settle.
+        step: How many training steps came before this one, which a warm-up needs.
 
     >>> y, stats = jn.batch_norm([[1.0], [3.0]])
     >>> print(stats.mean, jn.batch_norm([[4.0]], stats=stats)[0].round(3))
@@ -130,7 +149,7 @@ def batch_norm(
     check, x = Checks.of(x), in_pieces(x)
     features = check.axes(feature_axis, "feature_axis")
     sets = Sets(others(check.rank, features), features)
-    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype)
+    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype, shortcut)
     if stats is not None:
         return output(
             normalize_sets(x, sets, scale, bias, options, statistics=given_statistics(check, features, stats))
@@ -140,15 +159,17 @@ def batch_norm(
             f"renorm={renorm!r}. For batch renormalization, pass renorm=True with the running statistics, "
             "and set its limits with r_max and d_max."
         )
+    warm = _is_warm(renorm, renorm_warmup, step)
 
+    shortcut = None if shortcut is None else check.same_shape(shortcut, "shortcut")
     scale, bias = check.parameter(scale, "scale", features), check.parameter(bias, "bias", features)
     mask, target = check.mask(mask), None if running is None else given_statistics(check, features, running, "running")
     if ghost_batch_size is not None:
         # A new first axis counts the ghost batches, and no set spans it.
         ghosts = _ghost_batches(check, features, ghost_batch_size)
-        x, scale, bias, mask, target = jax.tree.map(
+        x, scale, bias, mask, target, shortcut = jax.tree.map(
             lambda a: a.reshape(*((ghosts, ghost_batch_size) if len(a) == check.shape[0] else (1, 1)), *a.shape[1:]),
-            (x, scale, bias, mask, target),
+            (x, scale, bias, mask, target, shortcut),
         )
         sets = Sets(tuple(i + 1 for i in sets.axes), None)
     assert isinstance(x, Pieces)
@@ -157,9 +178,9 @@ def batch_norm(
             lax.stop_gradient(x), axis=sets.axes, mask=mask, axis_name=axis_name, axis_index_groups=axis_index_groups
         )
         first = jax.tree.map(lambda a: jnp.expand_dims(a, sets.axes), first)
-        scale, bias = _renormalized(scale, bias, first, target, epsilon, r_max, d_max)
+        scale, bias = _renormalized(scale, bias, first, target, epsilon, r_max, d_max, warm)
 
-    outputs = normalize_sets(x, sets, scale, bias, options._replace(mask=mask))
+    outputs = normalize_sets(x, sets, scale, bias, options._replace(mask=mask, shortcut=shortcut))
     assert outputs.statistics is not None
     found = counted(outputs.statistics, x.rounded, sets.axes, None)
     batch = moments_of(unbiased_statistics(found) if unbiased else found, sets.axes)

@@ -101,6 +101,7 @@ def decorrelated_batch_norm(
     axis_index_groups: IndexGroups | None = None,
     activation: ActivationName | None = None,
     dtype: DTypeLike | None = None,
+    shortcut: Data | None = None,
 ) -> tuple[Array, Whitening]:
     """y = γ · (Σ + ε I)^(−1/2) (x − μ) + β, over the batch, in each of `num_groups` groups of adjacent channels.
 
@@ -119,7 +120,7 @@ def decorrelated_batch_norm(
     channels, size = check.shape[axis], check.shape[axis] // num_groups
     if method not in ("zca", "newton") or iterations < 1:
         raise bad_value(f"method={method!r} and iterations={iterations}. Pass 'zca' or 'newton', and 1 or more.")
-    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype)
+    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype, shortcut)
     spec, inputs = prepare(x, Sets((), (axis,)), scale, bias, options)
     inputs, pieces = jax.tree.map(lambda a: jnp.moveaxis(a, axis, -1), (inputs, in_pieces(x)))
     x = widen(inputs.x)
@@ -143,5 +144,6 @@ def decorrelated_batch_norm(
         deviation = inside(deviation, is_live(deviation, inputs.mask))
     matrix = stats.matrix.astype(x.dtype)
     white = jnp.einsum("...gi,gij->...gj", _by_group(deviation, num_groups), matrix, precision="highest")
-    y = activate(affine(white.reshape(x.shape), inputs.scale, inputs.bias), activation)
+    z = affine(white.reshape(x.shape), inputs.scale, inputs.bias)
+    y = activate(z if inputs.shortcut is None else z + inputs.shortcut.astype(z.dtype), activation)
     return narrow(jnp.moveaxis(y, -1, axis), spec.dtype or x.dtype), stats

@@ -21,13 +21,14 @@ from jax.typing import DTypeLike
 from jaxnorm._arrays.axes import Axes, Axis
 from jaxnorm._arrays.checks import Checks, in_pieces, numeric
 from jaxnorm._arrays.compiled import NonNegative, compiled
-from jaxnorm._arrays.dtypes import floating, real_dtype, wide_dtype
+from jaxnorm._arrays.dtypes import floating, real_dtype, wide_dtype, widen
 from jaxnorm._arrays.errors import bad_value
 from jaxnorm._arrays.inputs import Data
 from jaxnorm._functions.passes import run, run_in_groups, run_in_pieces
 from jaxnorm._kernels.choose import selected
 from jaxnorm._math.activations import ACTIVATIONS, ActivationName
 from jaxnorm._math.collectives import Devices, IndexGroups
+from jaxnorm._math.elementwise import harmless
 from jaxnorm._math.operands import Inputs, Outputs, Spec, Statistics
 
 
@@ -49,17 +50,28 @@ class Options(NamedTuple):
     axis_index_groups: IndexGroups | None = None
     activation: ActivationName | None = None
     dtype: DTypeLike | None = None
+    shortcut: Data | None = None
+    gate: Data | None = None
+    gate_first: bool = False
 
     @property
     def devices(self) -> Devices:
         return Devices(self.axis_name, self.axis_index_groups)
 
 
-def _result_dtype(x: Array, wanted: DTypeLike | None) -> np.dtype:
-    dtype = jax.dtypes.canonicalize_dtype(x.dtype if wanted is None else wanted)
+def _result_dtype(arrays: list[Array], wanted: DTypeLike | None) -> np.dtype:
+    dtype = jax.dtypes.canonicalize_dtype(jnp.result_type(*arrays) if wanted is None else wanted)
     if not jnp.issubdtype(dtype, jnp.inexact):
         raise bad_value(f"dtype={dtype} cannot hold a normalized value. Pass a floating dtype.")
     return dtype
+
+
+def _joining(check: Checks, value: Data | None, name: str, mask: Array | None) -> Array | None:
+    """A shortcut or a gate. Its padding may hold anything, as that of x may."""
+    if value is None:
+        return None
+    array = floating(check.same_shape(value, name))
+    return array if mask is None else harmless(widen(array), mask).astype(array.dtype)
 
 
 def prepare(
@@ -79,10 +91,14 @@ def prepare(
     if residual is not None:
         both = jnp.result_type(x, floating(residual))
         x, residual = x.astype(both), residual.astype(both)
-    dtype = _result_dtype(x, options.dtype)
+    mask = check.mask(options.mask)
+    shortcut, gate = _joining(check, options.shortcut, "shortcut", mask), _joining(check, options.gate, "gate", mask)
+    if gate is not None and (jnp.iscomplexobj(x) or jnp.iscomplexobj(gate)):
+        raise bad_value(f"x is {x.dtype} and the gate is {gate.dtype}. With a gate, both must be real.")
+    dtype = _result_dtype(jax.tree.leaves((x, shortcut, gate)), options.dtype)
 
     # Arithmetic runs in x's wide dtype, so x is converted if the result or a complex operand needs more.
-    complex_operands = [a.dtype for a in jax.tree.leaves((scale, bias, statistics)) if jnp.iscomplexobj(a)]
+    complex_operands = [a.dtype for a in jax.tree.leaves((scale, bias, statistics, shortcut)) if jnp.iscomplexobj(a)]
     needed = wide_dtype(x.dtype, dtype, *complex_operands)
     if needed != wide_dtype(x.dtype) and residual is None:
         x = x.astype(needed)
@@ -96,7 +112,8 @@ def prepare(
     epsilon = jnp.asarray(options.epsilon, real).reshape((1,) * x.ndim)
     given, adds_residual = statistics is not None, residual is not None
     spec = Spec(sets.axes, sets.center, options.activation, dtype, given, adds_residual, selected.value)
-    return spec, Inputs(x, epsilon, scale, bias, check.mask(options.mask), residual, statistics)
+    inputs = Inputs(x, epsilon, scale, bias, mask, residual, statistics, shortcut=shortcut, gate=gate)
+    return spec._replace(gate_first=bool(options.gate_first) and gate is not None), inputs
 
 
 def normalize_sets(
@@ -137,6 +154,9 @@ def normalize(
     axis_index_groups: IndexGroups | None = None,
     activation: ActivationName | None = None,
     dtype: DTypeLike | None = None,
+    shortcut: Data | None = None,
+    gate: Data | None = None,
+    gate_first: bool = False,
 ) -> Array:
     """Normalize over any set of axes.
 
@@ -159,9 +179,13 @@ def normalize(
             `jax.nn`, with their defaults. "gelu_exact" is GELU without the approximation, as in PyTorch.
         dtype: The result's dtype; by default x's, and float32 for integers. Arithmetic runs in at
             least float32 and is rounded once.
+        shortcut: An array of x's shape that is added before the activation, as in a ResNet block.
+        gate: An array of x's shape. The result is multiplied by silu(gate), as in Mamba-2. A shortcut or
+            gate of a wider dtype than x's makes that the result's dtype.
+        gate_first: Multiply x by silu(gate) before it is normalized, and not the result.
 
     >>> print(jn.normalize([5000.25, 5000.5, 5000.75, 5001.5], axis=0).round(3))
     [-1.069 -0.535  0.     1.604]
     """
-    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype)
+    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype, shortcut, gate, gate_first)
     return output(normalize_sets(x, Sets(Checks.of(x).axes(axis), None, center), scale, bias, options))

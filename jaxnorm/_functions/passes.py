@@ -1,7 +1,7 @@
 """Run the forward primitive on sets that it cannot take as they are: across devices, in groups, or in pieces."""
 
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from jaxnorm._math.operands import Inputs, Outputs, Spec, Statistics
 from jaxnorm._primitives.across import in_two_passes
 from jaxnorm._primitives.norm import forward
 
+Tree = TypeVar("Tree")
+
 
 def run(spec: Spec, inputs: Inputs, devices: Devices) -> Outputs:
     """The forward pass, with statistics over the devices that the sets span."""
@@ -25,13 +27,19 @@ def run(spec: Spec, inputs: Inputs, devices: Devices) -> Outputs:
     return in_two_passes(forward, spec, inputs, devices)
 
 
-def _run_grouped(spec: Spec, inputs: Inputs, devices: Devices, axis: int, groups: int) -> Outputs:
+def split_into_groups(spec: Spec, arrays: Tree, axis: int, channels: int, groups: int) -> tuple[Spec, Tree]:
     """The channel `axis` is reshaped into (groups, their size), and each set also spans the second of these."""
-    channels = inputs.x.shape[axis]
 
     def split(value: Array) -> Array:
         halves = (groups, channels // groups) if value.shape[axis] == channels else (1, 1)
         return value.reshape(*value.shape[:axis], *halves, *value.shape[axis + 1 :])
+
+    axes = tuple(sorted([i + (i > axis) for i in spec.axes] + [axis + 1]))
+    return spec._replace(axes=axes), jax.tree.map(split, arrays)
+
+
+def _run_grouped(spec: Spec, inputs: Inputs, devices: Devices, axis: int, groups: int) -> Outputs:
+    channels = inputs.x.shape[axis]
 
     def join(value: Array) -> Array:
         before, after = value.shape[:axis], value.shape[axis + 2 :]
@@ -41,8 +49,7 @@ def _run_grouped(spec: Spec, inputs: Inputs, devices: Devices, axis: int, groups
             )
         return value.reshape(*before, channels, *after)
 
-    axes = tuple(sorted([i + (i > axis) for i in spec.axes] + [axis + 1]))
-    return jax.tree.map(join, run(spec._replace(axes=axes), jax.tree.map(split, inputs), devices))
+    return jax.tree.map(join, run(*split_into_groups(spec, inputs, axis, channels, groups), devices))
 
 
 class _GroupsOfChannels(NamedTuple):
@@ -82,7 +89,7 @@ def run_in_groups(spec: Spec, inputs: Inputs, devices: Devices, axis: int, group
 
 def run_in_pieces(run: Callable[[Spec, Inputs], Outputs], spec: Spec, inputs: Inputs, x: Pieces) -> Outputs:
     """`run`, with the digits that rounding took from `inputs.x`. They matter only once a mean is subtracted."""
-    if not x.lower or not spec.center or spec.adds_residual:
+    if not x.lower or not spec.center or spec.adds_residual or spec.gate_first:
         return run(spec, inputs)
     x, given = jax.tree.map(lambda piece: piece.astype(inputs.x.dtype), x), inputs.statistics
     if given is not None:

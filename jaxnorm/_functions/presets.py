@@ -36,6 +36,9 @@ def layer_norm(
     axis_index_groups: IndexGroups | None = None,
     activation: ActivationName | None = None,
     dtype: DTypeLike | None = None,
+    shortcut: Data | None = None,
+    gate: Data | None = None,
+    gate_first: bool = False,
 ) -> Array:
     """Normalize each sample over its features: S_i spans `axis`.
 
@@ -48,7 +51,7 @@ def layer_norm(
      [-1.  6.]]
     """
     features = Checks.of(x).axes(axis)
-    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype)
+    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype, shortcut, gate, gate_first)
     return output(normalize_sets(x, Sets(features, features), _gain(scale, zero_centered), bias, options))
 
 
@@ -56,6 +59,7 @@ def layer_norm(
 def rms_norm(
     x: Data,
     scale: Data | None = None,
+    bias: Data | None = None,
     *,
     axis: Axis = -1,
     epsilon: NonNegative = 1e-6,
@@ -65,17 +69,20 @@ def rms_norm(
     axis_index_groups: IndexGroups | None = None,
     activation: ActivationName | None = None,
     dtype: DTypeLike | None = None,
+    shortcut: Data | None = None,
+    gate: Data | None = None,
+    gate_first: bool = False,
 ) -> Array:
-    """Layer norm without the mean: y = γ · x / √(mean(x²) + ε).
+    """Layer norm without the mean: y = γ · x / √(mean(x²) + ε) + β.
 
-    Zhang and Sennrich 2019, arXiv:1910.07467.
+    With `gate`, it is the gated RMS norm of Mamba-2. Zhang and Sennrich 2019, arXiv:1910.07467.
 
     >>> print(jn.rms_norm([1.0, 7.0]).round(3))
     [0.2 1.4]
     """
     features = Checks.of(x).axes(axis)
-    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype)
-    return output(normalize_sets(x, Sets(features, features, center=False), _gain(scale, zero_centered), None, options))
+    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype, shortcut, gate, gate_first)
+    return output(normalize_sets(x, Sets(features, features, center=False), _gain(scale, zero_centered), bias, options))
 
 
 def _add_and_normalize(
@@ -103,6 +110,9 @@ def add_layer_norm(
     axis_index_groups: IndexGroups | None = None,
     activation: ActivationName | None = None,
     dtype: DTypeLike | None = None,
+    shortcut: Data | None = None,
+    gate: Data | None = None,
+    gate_first: bool = False,
 ) -> tuple[Array, Array]:
     """`(layer_norm(x + residual), x + residual)` in one pass over memory.
 
@@ -111,7 +121,7 @@ def add_layer_norm(
     [-1.  1.] [1. 5.]
     """
     features = Checks.of(x).axes(axis)
-    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype)
+    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype, shortcut, gate, gate_first)
     return _add_and_normalize(x, residual, Sets(features, features), _gain(scale, zero_centered), bias, options)
 
 
@@ -120,6 +130,7 @@ def add_rms_norm(
     x: Data,
     residual: Data,
     scale: Data | None = None,
+    bias: Data | None = None,
     *,
     axis: Axis = -1,
     epsilon: NonNegative = 1e-6,
@@ -129,12 +140,15 @@ def add_rms_norm(
     axis_index_groups: IndexGroups | None = None,
     activation: ActivationName | None = None,
     dtype: DTypeLike | None = None,
+    shortcut: Data | None = None,
+    gate: Data | None = None,
+    gate_first: bool = False,
 ) -> tuple[Array, Array]:
     """`(rms_norm(x + residual), x + residual)` in one pass over memory."""
     features = Checks.of(x).axes(axis)
-    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype)
+    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype, shortcut, gate, gate_first)
     sets = Sets(features, features, center=False)
-    return _add_and_normalize(x, residual, sets, _gain(scale, zero_centered), None, options)
+    return _add_and_normalize(x, residual, sets, _gain(scale, zero_centered), bias, options)
 
 
 def _within_sample(check: Checks, features: Axes) -> Axes:
@@ -160,6 +174,9 @@ def instance_norm(
     axis_index_groups: IndexGroups | None = None,
     activation: ActivationName | None = None,
     dtype: DTypeLike | None = None,
+    shortcut: Data | None = None,
+    gate: Data | None = None,
+    gate_first: bool = False,
 ) -> Array:
     """Normalize each channel of each sample: S_i spans all axes but the first and `feature_axis`.
 
@@ -171,7 +188,7 @@ def instance_norm(
     """
     check = Checks.of(x)
     features = check.axes(feature_axis, "feature_axis")
-    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype)
+    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype, shortcut, gate, gate_first)
     return output(normalize_sets(x, Sets(_within_sample(check, features), features), scale, bias, options))
 
 
@@ -185,6 +202,12 @@ def _across_group(check: Checks, axis: Axis | None, feature_axis: int) -> Axes:
     return tuple(i for i in check.axes(axis) if i != channels)
 
 
+def group_sets(check: Checks, num_groups: int, feature_axis: int, axis: Axis | None, center: bool) -> Sets:
+    channels = check.one_axis(feature_axis, "feature_axis")
+    check.groups(num_groups, channels)
+    return Sets(_across_group(check, axis, feature_axis), (channels,), center, num_groups)
+
+
 @compiled
 def group_norm(
     x: Data,
@@ -194,24 +217,27 @@ def group_norm(
     num_groups: int,
     feature_axis: int = -1,
     axis: Axis | None = None,
+    center: bool = True,
     epsilon: NonNegative = 1e-6,
     mask: Data | None = None,
     axis_name: Hashable = None,
     axis_index_groups: IndexGroups | None = None,
     activation: ActivationName | None = None,
     dtype: DTypeLike | None = None,
+    shortcut: Data | None = None,
+    gate: Data | None = None,
+    gate_first: bool = False,
 ) -> Array:
     """Normalize groups of adjacent channels in each sample.
 
     S_i spans one of `num_groups` groups on `feature_axis`, and the other axes in `axis`: by default
     all but the first. `scale` and `bias` have shape `(channels,)`. Wu and He 2018, arXiv:1803.08494.
 
+    With `center=False` it is grouped RMS norm. Mamba-2 takes that for each token, which is `axis=-1`.
+
     >>> print(jn.group_norm([[1.0, 3.0, 10.0, 30.0]], num_groups=2).round(3))
     [[-1.  1. -1.  1.]]
     """
-    check = Checks.of(x)
-    channels = check.one_axis(feature_axis, "feature_axis")
-    check.groups(num_groups, channels)
-    sets = Sets(_across_group(check, axis, feature_axis), (channels,), groups=num_groups)
-    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype)
+    sets = group_sets(Checks.of(x), num_groups, feature_axis, axis, center)
+    options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype, shortcut, gate, gate_first)
     return output(normalize_sets(x, sets, scale, bias, options))

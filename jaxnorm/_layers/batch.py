@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Hashable
-from typing import Protocol, Unpack
+from typing import NamedTuple, Protocol, Unpack
 
 import jax
 from jax import Array
@@ -18,7 +18,7 @@ from jaxnorm._arrays.inputs import Data
 from jaxnorm._functions import batch as functions
 from jaxnorm._functions.decorrelated import Method, Whitening, decorrelated_batch_norm, whitening_moved_towards
 from jaxnorm._functions.moments import Moments, moved_towards
-from jaxnorm._layers.shared import Layer, PassedOn, passed_on, result_dtype, unflattened
+from jaxnorm._layers.shared import Extras, Layer, PassedOn, passed_on, result_dtype, unflattened
 from jaxnorm._math.collectives import IndexGroups
 
 
@@ -47,6 +47,15 @@ class BatchLayer(RunningLayer, Protocol):
     def r_max(self) -> float | Array: ...
     @property
     def d_max(self) -> float | Array: ...
+    @property
+    def renorm_warmup(self) -> int: ...
+
+
+class Running(NamedTuple):
+    """What a batch norm stores."""
+
+    moments: Moments
+    step: Array | None = None  # Only a layer with a warm-up counts its training steps, and only to the end of that.
 
 
 class DecorrelatedLayer(RunningLayer, Protocol):
@@ -71,9 +80,8 @@ def _batch_norm(
     x: Data,
     scale: Data | None,
     bias: Data | None,
-    mask: Data | None,
     *,
-    running: Moments,
+    stored: Running,
     infer: bool,
     axis: Axis,
     rate: NonNegative,
@@ -83,12 +91,13 @@ def _batch_norm(
     renorm: bool,
     r_max: AtLeastOne,
     d_max: NonNegative,
+    renorm_warmup: int,
     dtype: DTypeLike | None,
     **options: Unpack[PassedOn],
-) -> tuple[Array, Moments | None]:
-    check, stored_shape = Checks.of(x), running.mean.shape
+) -> tuple[Array, Running | None]:
+    check, (running, step) = Checks.of(x), stored
     features = check.axes(axis)
-    dtype = result_dtype(dtype, x, scale, bias, running.mean if promote_running else None)
+    dtype = result_dtype(dtype, x, scale, bias, options["shortcut"], running.mean if promote_running else None)
     scale, bias, running = jax.tree.map(lambda a: unflattened(check, a, features), (scale, bias, running))
     check.by_feature(running.mean, "the running mean", features)
     y, batch = functions.batch_norm(
@@ -103,11 +112,15 @@ def _batch_norm(
         running=running if renorm else None,
         r_max=r_max,
         d_max=d_max,
-        mask=mask,
+        renorm_warmup=renorm_warmup,
+        step=step,
         dtype=dtype,
         **options,
     )
-    return y, None if infer else jax.tree.map(lambda a: a.reshape(stored_shape), moved_towards(running, batch, rate))
+    if infer:
+        return y, None
+    moved = jax.tree.map(lambda a: a.reshape(stored.moments.mean.shape), moved_towards(running, batch, rate))
+    return y, Running(moved, None if step is None else step + (step < renorm_warmup).astype(step.dtype))
 
 
 def batch_norm(
@@ -115,20 +128,19 @@ def batch_norm(
     x: Data,
     scale: Array | None,
     bias: Array | None,
-    mask: Data | None,
-    running: Moments,
+    extras: Extras,
+    stored: Running,
     mode: Mode,
     *,
     promote_running: bool,
-) -> tuple[Array, Moments | None]:
+) -> tuple[Array, Running | None]:
     """y, and in training the new running statistics. With `promote_running`, their dtype joins y's, as in nnx."""
     with called_as(type(layer).__name__):
         y, updated = _batch_norm(
             x,
             scale,
             bias,
-            mask,
-            running=running,
+            stored=stored,
             infer=mode is Mode.INFER,
             axis=layer.axis,
             rate=_rate(layer),
@@ -138,8 +150,9 @@ def batch_norm(
             renorm=layer.renorm,
             r_max=layer.r_max,
             d_max=layer.d_max,
+            renorm_warmup=layer.renorm_warmup,
             dtype=layer.dtype,
-            **passed_on(layer, mode is Mode.INITIALIZE),
+            **passed_on(layer, extras, mode is Mode.INITIALIZE),
         )
     return y, updated if mode is Mode.TRAIN else None
 
@@ -169,7 +182,6 @@ def _decorrelated(
     x: Data,
     scale: Data | None,
     bias: Data | None,
-    mask: Data | None,
     *,
     running: Whitening,
     mode: Mode,
@@ -192,8 +204,7 @@ def _decorrelated(
         method=method,
         iterations=iterations,
         feature_axis=axis,
-        mask=mask,
-        dtype=result_dtype(dtype, x, scale, bias),
+        dtype=result_dtype(dtype, x, scale, bias, options["shortcut"]),
         **options,
     )
     if mode is not Mode.TRAIN:
@@ -210,7 +221,7 @@ def decorrelated(
     x: Data,
     scale: Array | None,
     bias: Array | None,
-    mask: Data | None,
+    extras: Extras,
     running: Whitening,
     mode: Mode,
 ) -> tuple[Array, Whitening | None]:
@@ -220,7 +231,6 @@ def decorrelated(
             x,
             scale,
             bias,
-            mask,
             running=running,
             mode=mode,
             axis=layer.axis,
@@ -229,5 +239,5 @@ def decorrelated(
             method=layer.method,
             iterations=layer.iterations,
             dtype=layer.dtype,
-            **passed_on(layer, mode is Mode.INITIALIZE),
+            **passed_on(layer, extras, mode is Mode.INITIALIZE),
         )

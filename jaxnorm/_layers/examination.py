@@ -22,6 +22,7 @@ from jax import Array
 from jaxnorm._arrays.axes import Axes, others, size_of
 from jaxnorm._arrays.checks import Checks
 from jaxnorm._arrays.compiled import read_number
+from jaxnorm._arrays.inputs import Data
 from jaxnorm._functions.moments import Moments, moments
 from jaxnorm._functions.normalize import Sets
 from jaxnorm._layers import recalibration
@@ -29,7 +30,7 @@ from jaxnorm._layers.diagnosis import Diagnosis
 from jaxnorm._layers.findings import Sample, Site, Stored, finding_of
 from jaxnorm._layers.recalibration import AddedOptions, FlaxBatchNorm
 from jaxnorm._layers.recipe import Recipe
-from jaxnorm._layers.shared import FlaxLayer
+from jaxnorm._layers.shared import Extras, FlaxLayer
 
 # A block that the model jits itself holds its callbacks, so it must be traced anew for each examination.
 _examining = jax.make_user_context(None)
@@ -44,7 +45,14 @@ class Seen(NamedTuple):
     layer: object
     arrays: Mapping[str, Array]  # its variables, under Flax's names
     x: Array
-    mask: Array | None
+    extras: Extras
+
+
+def _normalized(seen: Seen) -> Array:
+    """x, after what the call does to it before the norm."""
+    residual, gate = (None if a is None else jnp.asarray(a) for a in (seen.extras.residual, seen.extras.gate))
+    x = seen.x if residual is None else seen.x + residual
+    return x * jax.nn.silu(gate) if gate is not None and getattr(seen.layer, "gate_first", False) else x
 
 
 def _sets_of(seen: Seen) -> tuple[Sets, Axes]:
@@ -60,15 +68,16 @@ def _sets_of(seen: Seen) -> tuple[Sets, Axes]:
     features = check.axes(option("feature_axis", -1) if seen.is_ours else -1)
     reduced = others(check.rank, (0,)) if option("reduction_axes") is None else check.axes(option("reduction_axes"))
     groups = option("num_groups") or size_of(check.shape, features) // option("group_size")
-    return Sets(tuple(i for i in reduced if i not in features), features, groups=groups), features
+    center = option("center", True) if seen.is_ours else True
+    return Sets(tuple(i for i in reduced if i not in features), features, center, groups), features
 
 
-def _of_sets(x: Array, mask: Array | None, sets: Sets) -> Moments:
+def _of_sets(x: Array, mask: Data | None, sets: Sets) -> Moments:
     if sets.groups is None or sets.features is None:
         return moments(x, axis=sets.axes, mask=mask)
     (axis,) = sets.features
     shape = (*x.shape[:axis], sets.groups, -1, *x.shape[axis + 1 :])
-    mask = None if mask is None else jnp.broadcast_to(mask, x.shape).reshape(shape)
+    mask = None if mask is None else jnp.broadcast_to(jnp.asarray(mask), x.shape).reshape(shape)
     return moments(x.reshape(shape), axis=[axis + 1, *(i + (i > axis) for i in sets.axes)], mask=mask)
 
 
@@ -85,7 +94,7 @@ def noted(path: str, layer: object, recipe: Recipe, x: Array, y: Array) -> Array
     if _examining.value is None:
         return y
     features = recipe.scale.axes if recipe.scale else recipe.sets.features or (x.ndim - 1,)
-    seen = Seen(path, type(layer).__name__, True, layer, {}, x, None)
+    seen = Seen(path, type(layer).__name__, True, layer, {}, x, Extras())
     return _examining.value._stateless(seen, y, recipe.sets, features, recipe.epsilon)
 
 
@@ -120,9 +129,9 @@ class Examination:
         """The output with the batch's own statistics, unless the layer is frozen."""
         layer, arrays = cast(FlaxBatchNorm, seen.layer), seen.arrays
         scale, tally = arrays.get("scale"), recalibration.empty_tally(arrays["mean"])
-        counted = recalibration.count_batch(layer, added, seen.x, scale, arrays.get("bias"), seen.mask, tally)
+        counted = recalibration.count_batch(layer, added, seen.x, scale, arrays.get("bias"), seen.extras, tally)
         axes = others(seen.x.ndim, Checks(seen.x.shape).axes(layer.axis))
-        own, epsilon = moments(seen.x, axis=axes, mask=seen.mask), read_number(layer.epsilon, "epsilon")
+        own, epsilon = moments(seen.x, axis=axes, mask=seen.extras.mask), read_number(layer.epsilon, "epsilon")
         momentum = read_number(layer.momentum, "momentum")
         stored = Stored(
             arrays["mean"], arrays["var"], jnp.ones_like(counted.mean) if scale is None else scale, momentum
@@ -135,12 +144,16 @@ class Examination:
         return self._sent(seen, y, Sets(axes, None), frozen_output is not None, sample)
 
     def _stateless(self, seen: Seen, y: Array, sets: Sets, features: Axes, epsilon: float | Array) -> Array:
-        channels = moments(seen.x, axis=others(seen.x.ndim, features), mask=seen.mask)
-        found = _size_and_offset(_of_sets(seen.x, seen.mask, sets), epsilon)
+        channels = moments(seen.x, axis=others(seen.x.ndim, features), mask=seen.extras.mask)
+        found = _size_and_offset(_of_sets(seen.x, seen.extras.mask, sets), epsilon)
         return self._sent(seen, y, sets, False, Sample(channels, *found, epsilon, None))
 
-    def other_norm(self, seen: Seen, y: Array) -> Array:
-        return self._stateless(seen, y, *_sets_of(seen), read_number(cast(FlaxLayer, seen.layer).epsilon, "epsilon"))
+    def other_norm(self, seen: Seen, result: Array | tuple[Array, Array]) -> Array | tuple[Array, Array]:
+        """With a residual, the layer's `result` is y and the sum."""
+        if isinstance(result, tuple):
+            return cast(Array, self.other_norm(seen, result[0])), result[1]
+        epsilon = read_number(cast(FlaxLayer, seen.layer).epsilon, "epsilon")
+        return self._stateless(seen._replace(x=_normalized(seen)), result, *_sets_of(seen), epsilon)
 
     def diagnosis(self, paths: Sequence[str]) -> Diagnosis:
         """`paths` are those of the norms that the model is known to have."""

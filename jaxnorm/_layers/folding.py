@@ -15,7 +15,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxnorm._arrays.checks import Checks
 from jaxnorm._arrays.dtypes import widen
+from jaxnorm._arrays.inputs import Data
 from jaxnorm._functions.folding import fold
 from jaxnorm._layers.report import Report, Reporter
 from jaxnorm._math.activations import ActivationName, activate
@@ -182,14 +184,23 @@ class OutputOfFoldedLayer:
 
 
 def opened(
-    x: object, pair: str, *, infers: bool, axis: int, activation: ActivationName | None, dtype: DTypeLike | None
+    x: object,
+    pair: str,
+    *,
+    infers: bool,
+    axis: int,
+    activation: ActivationName | None,
+    dtype: DTypeLike | None,
+    shortcut: Data | None,
 ) -> Array:
-    """What is left of a folded batch norm: its activation and its dtype."""
+    """What is left of a folded batch norm: its shortcut, its activation and its dtype."""
     if not infers:
         refuse(pair, "is in training mode")
     if not isinstance(x, OutputOfFoldedLayer) or x.pair != pair:
         refuse(pair, "gives the norm another input")
     if axis not in (-1, x.value.ndim - 1):
         refuse(pair, "has another rank, so the norm is not over the layer's features")
-    y = x.value if activation is None else activate(widen(x.value), activation)
-    return y.astype(dtype or x.value.dtype)
+    z = widen(x.value)
+    if shortcut is not None:
+        z += Checks(z.shape).same_shape(shortcut, "shortcut").astype(z.dtype)
+    return activate(z, activation).astype(dtype or x.value.dtype)

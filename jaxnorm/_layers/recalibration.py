@@ -22,7 +22,7 @@ from jaxnorm._arrays.dtypes import widen
 from jaxnorm._arrays.inputs import Data
 from jaxnorm._functions.batch import batch_norm, unbiased_statistics
 from jaxnorm._functions.moments import Moments, moments, only_usable, statistics_of
-from jaxnorm._layers.shared import FlaxLayer, PassedOn, result_dtype, unflattened
+from jaxnorm._layers.shared import Extras, FlaxLayer, PassedOn, result_dtype, unflattened
 from jaxnorm._math.activations import ActivationName
 
 # This is part of jit's cache key, so a block that the model jits itself never reuses a trace from one of the tools.
@@ -82,7 +82,6 @@ def _count(
     x: Data,
     scale: Data | None,
     bias: Data | None,
-    mask: Data | None,
     tally: Data,
     *,
     axis: Axis,
@@ -92,15 +91,13 @@ def _count(
     **options: Unpack[PassedOn],
 ) -> Counted:
     check, seen = Checks.of(x), moments_in(jnp.asarray(tally))
-    features, dtype = check.axes(axis), result_dtype(dtype, x, scale, bias)
+    features, dtype = check.axes(axis), result_dtype(dtype, x, scale, bias, options["shortcut"])
     scale, bias = unflattened(check, scale, features), unflattened(check, bias, features)
-    y, _ = batch_norm(
-        x, scale, bias, feature_axis=features, ghost_batch_size=ghost_batch_size, mask=mask, dtype=dtype, **options
-    )
+    y, _ = batch_norm(x, scale, bias, feature_axis=features, ghost_batch_size=ghost_batch_size, dtype=dtype, **options)
     batch = moments(
         x,
         axis=others(check.rank, features),
-        mask=mask,
+        mask=options["mask"],
         axis_name=options["axis_name"],
         axis_index_groups=options["axis_index_groups"],
     )
@@ -125,7 +122,7 @@ def count_batch(
     x: Data,
     scale: Data | None,
     bias: Data | None,
-    mask: Data | None,
+    extras: Extras,
     tally: Array,
 ) -> Counted:
     """The layer's output with the batch's own statistics, and the tally and statistics that include the batch."""
@@ -134,7 +131,6 @@ def count_batch(
         x,
         scale,
         bias,
-        mask,
         tally,
         axis=layer.axis,
         unbiased=added.unbiased,
@@ -144,6 +140,8 @@ def count_batch(
         axis_name=axis_name,
         axis_index_groups=layer.axis_index_groups if axis_name else None,
         activation=added.activation,
+        mask=extras.mask,
+        shortcut=extras.shortcut,
     )
 
 

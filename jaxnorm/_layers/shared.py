@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
-from typing import Protocol, TypedDict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,19 @@ class Layer(FlaxLayer, Protocol):
     def activation(self) -> ActivationName | None: ...
 
 
+class Extras(NamedTuple):
+    """The arrays that a layer's call may have beside x."""
+
+    mask: Data | None = None
+    shortcut: Data | None = None
+    gate: Data | None = None
+    residual: Data | None = None
+
+    @classmethod
+    def among(cls, keywords: Mapping[str, object]) -> Extras:
+        return cls._make(map(keywords.get, cls._fields))
+
+
 class PassedOn(TypedDict):
     """The keyword arguments that go unchanged from a layer to its function."""
 
@@ -46,15 +59,19 @@ class PassedOn(TypedDict):
     axis_name: Hashable
     axis_index_groups: IndexGroups | None
     activation: ActivationName | None
+    mask: Data | None
+    shortcut: Data | None
 
 
-def passed_on(layer: Layer, initializing: bool = False) -> PassedOn:
+def passed_on(layer: Layer, extras: Extras, initializing: bool = False) -> PassedOn:
     """The example that linen initializes with is not mapped over `axis_name`."""
     return PassedOn(
         epsilon=layer.epsilon,
         axis_name=None if initializing else layer.axis_name,
         axis_index_groups=layer.axis_index_groups,
         activation=layer.activation,
+        mask=extras.mask,
+        shortcut=extras.shortcut,
     )
 
 

@@ -13,10 +13,15 @@ from jaxnorm._arrays.compiled import compiled
 from jaxnorm._arrays.errors import called_as
 from jaxnorm._arrays.inputs import Data
 from jaxnorm._functions import presets
-from jaxnorm._layers.shared import Layer, PassedOn, passed_on, result_dtype, unflattened
+from jaxnorm._layers.shared import Extras, Layer, PassedOn, passed_on, result_dtype, unflattened
 
 
-class InstanceLayer(Layer, Protocol):
+class GatedLayer(Layer, Protocol):
+    @property
+    def gate_first(self) -> bool: ...
+
+
+class InstanceLayer(GatedLayer, Protocol):
     @property
     def feature_axes(self) -> Axis: ...
 
@@ -30,11 +35,29 @@ class FeatureLayer(InstanceLayer, Protocol):
     def zero_centered(self) -> bool: ...
 
 
-class GroupLayer(Layer, Protocol):
+class GroupLayer(GatedLayer, Protocol):
     @property
     def feature_axis(self) -> int: ...
     @property
     def reduction_axes(self) -> Axis | None: ...
+    @property
+    def center(self) -> bool: ...
+
+
+class _Options(PassedOn):
+    gate: Data | None
+    gate_first: bool
+    dtype: DTypeLike | None
+
+
+def _options(layer: GatedLayer, extras: Extras, initializing: bool) -> _Options:
+    shared = passed_on(layer, extras, initializing)
+    return _Options(**shared, gate=extras.gate, gate_first=layer.gate_first, dtype=layer.dtype)
+
+
+def _promoted(options: _Options, *arrays: Data | None) -> _Options:
+    """The options, with the result's dtype by Flax's rule."""
+    return {**options, "dtype": result_dtype(options["dtype"], *arrays, options["shortcut"], options["gate"])}
 
 
 @compiled
@@ -42,25 +65,24 @@ def _layer_norm(
     x: Data,
     scale: Data | None,
     bias: Data | None,
-    mask: Data | None,
+    residual: Data | None,
     *,
     reduction_axes: Axis,
     feature_axes: Axis,
     center: bool,
     zero_centered: bool,
-    dtype: DTypeLike | None,
-    **options: Unpack[PassedOn],
-) -> Array:
-    check, dtype = Checks.of(x), result_dtype(dtype, x, scale, bias)
+    **options: Unpack[_Options],
+) -> Array | tuple[Array, Array]:
+    check, options = Checks.of(x), _promoted(options, x, scale, bias, residual)
     features, axis = check.axes(feature_axes, "feature_axes"), check.axes(reduction_axes, "reduction_axes")
     # In Flax the features need not be the reduced axes, so the parameters go in at x's rank.
     scale = check.parameter(unflattened(check, scale, features), "scale", features)
     bias = check.parameter(unflattened(check, bias, features), "bias", features)
-    if center:
-        return presets.layer_norm(
-            x, scale, bias, axis=axis, zero_centered=zero_centered, mask=mask, dtype=dtype, **options
-        )
-    return presets.rms_norm(x, scale, axis=axis, zero_centered=zero_centered, mask=mask, dtype=dtype, **options)
+    if residual is None:
+        plain = presets.layer_norm if center else presets.rms_norm
+        return plain(x, scale, bias, axis=axis, zero_centered=zero_centered, **options)
+    adding = presets.add_layer_norm if center else presets.add_rms_norm
+    return adding(x, residual, scale, bias, axis=axis, zero_centered=zero_centered, **options)
 
 
 def layer_norm(
@@ -68,41 +90,33 @@ def layer_norm(
     x: Data,
     scale: Array | None,
     bias: Array | None,
-    mask: Data | None,
+    extras: Extras,
     *,
     center: bool,
     initializing: bool = False,
-) -> Array:
+) -> Array | tuple[Array, Array]:
     with called_as(type(layer).__name__):
         return _layer_norm(
             x,
             scale,
             bias,
-            mask,
+            extras.residual,
             reduction_axes=layer.reduction_axes,
             feature_axes=layer.feature_axes,
             center=center,
             zero_centered=layer.zero_centered,
-            dtype=layer.dtype,
-            **passed_on(layer, initializing),
+            **_options(layer, extras, initializing),
         )
 
 
 @compiled
 def _instance_norm(
-    x: Data,
-    scale: Data | None,
-    bias: Data | None,
-    mask: Data | None,
-    *,
-    feature_axes: Axis,
-    dtype: DTypeLike | None,
-    **options: Unpack[PassedOn],
+    x: Data, scale: Data | None, bias: Data | None, *, feature_axes: Axis, **options: Unpack[_Options]
 ) -> Array:
-    check, dtype = Checks.of(x), result_dtype(dtype, x, scale, bias)
+    check = Checks.of(x)
     features = check.axes(feature_axes, "feature_axes")
     scale, bias = unflattened(check, scale, features), unflattened(check, bias, features)
-    return presets.instance_norm(x, scale, bias, feature_axis=features, mask=mask, dtype=dtype, **options)
+    return presets.instance_norm(x, scale, bias, feature_axis=features, **_promoted(options, x, scale, bias))
 
 
 def instance_norm(
@@ -110,13 +124,12 @@ def instance_norm(
     x: Data,
     scale: Array | None,
     bias: Array | None,
-    mask: Data | None,
+    extras: Extras,
     *,
     initializing: bool = False,
 ) -> Array:
     with called_as(type(layer).__name__):
-        options = passed_on(layer, initializing)
-        return _instance_norm(x, scale, bias, mask, feature_axes=layer.feature_axes, dtype=layer.dtype, **options)
+        return _instance_norm(x, scale, bias, feature_axes=layer.feature_axes, **_options(layer, extras, initializing))
 
 
 @compiled
@@ -124,17 +137,16 @@ def _group_norm(
     x: Data,
     scale: Data | None,
     bias: Data | None,
-    mask: Data | None,
     *,
     num_groups: int,
     feature_axis: int,
     axis: Axis | None,
-    dtype: DTypeLike | None,
-    **options: Unpack[PassedOn],
+    center: bool,
+    **options: Unpack[_Options],
 ) -> Array:
-    dtype = result_dtype(dtype, x, scale, bias)
+    options = _promoted(options, x, scale, bias)
     return presets.group_norm(
-        x, scale, bias, num_groups=num_groups, feature_axis=feature_axis, axis=axis, mask=mask, dtype=dtype, **options
+        x, scale, bias, num_groups=num_groups, feature_axis=feature_axis, axis=axis, center=center, **options
     )
 
 
@@ -143,7 +155,7 @@ def group_norm(
     x: Data,
     scale: Array | None,
     bias: Array | None,
-    mask: Data | None,
+    extras: Extras,
     *,
     groups: int,
     initializing: bool = False,
@@ -153,10 +165,9 @@ def group_norm(
             x,
             scale,
             bias,
-            mask,
             num_groups=groups,
             feature_axis=layer.feature_axis,
             axis=layer.reduction_axes,
-            dtype=layer.dtype,
-            **passed_on(layer, initializing),
+            center=layer.center,
+            **_options(layer, extras, initializing),
         )

@@ -47,7 +47,7 @@ def _gated(z: Value, gate: Value, gate_slope: Value | float) -> tuple[Value, Val
     return z * sigmoid, sigmoid + decay * larger * larger * z * gate_slope
 
 
-def _silu(z: Value) -> tuple[Value, Value]:
+def silu(z: Value) -> tuple[Value, Value]:
     return _gated(z, z, 1)
 
 
@@ -97,7 +97,7 @@ def _gelu_exact(z: Value) -> tuple[Value, Value]:
 ACTIVATIONS: dict[ActivationName, Activation] = {
     "relu": Activation(_relu, costly=False),
     "leaky_relu": Activation(_leaky_relu, costly=False),
-    "silu": Activation(_silu, costly=True),
+    "silu": Activation(silu, costly=True),
     "gelu": Activation(_gelu, costly=True),
     "gelu_exact": Activation(_gelu_exact, costly=True),
 }

@@ -5,7 +5,7 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from jaxnorm._math.activations import ACTIVATIONS, ActivationName, activate
+from jaxnorm._math.activations import ACTIVATIONS, ActivationName, activate, silu
 from jaxnorm._math.lanes import Value, functions_of
 
 
@@ -18,8 +18,24 @@ def is_live(deviation: Value, mask: Value) -> Value:
     return mask | (distance < math.sqrt(np.finfo(deviation.dtype).max))
 
 
+def harmless(value: Value, mask: Value | None) -> Value:
+    """`value`, with 0 where it is not live."""
+    return value if mask is None else functions_of(value).where(is_live(value, mask), value, 0)
+
+
+def gated(value: Value, gate: Value | None) -> Value:
+    """value · silu(gate)."""
+    return value if gate is None else value * silu(gate)[0]
+
+
+def gate_slopes(value: Value, gate: Value) -> tuple[Value, Value]:
+    """The derivatives of `gated` with respect to the value and to the gate."""
+    opening, slope = silu(gate)
+    return opening, value * slope
+
+
 def affine(x_hat: Value, scale: Value | None, bias: Value | None) -> Value:
-    """z = γ · x̂ + β."""
+    """γ · x̂ + β."""
     z = x_hat if scale is None else x_hat * scale
     return z if bias is None else z + bias
 
@@ -34,16 +50,30 @@ class Element(NamedTuple, Generic[Value]):
     mask: Value | None
     live: Value | None
     activation: ActivationName | None
+    shortcut: Value | None = None
+    gate: Value | None = None  # A gate before the norm is already part of x̂, and is not here.
+
+    def z(self) -> Value:
+        """z = γ · x̂ + β + shortcut."""
+        z = affine(self.x_hat, self.scale, self.bias)
+        return z if self.shortcut is None else z + self.shortcut
 
     def output(self) -> Value:
-        """y = activation(γ · x̂ + β)."""
-        return activate(affine(self.x_hat, self.scale, self.bias), self.activation)
+        """y = activation(z) · silu(gate)."""
+        return gated(activate(self.z(), self.activation), self.gate)
 
     def dz(self, dy: Value) -> Value:
-        """∂ℓ/∂z, whose sums are ∂ℓ/∂β and, weighted by x̂, ∂ℓ/∂γ."""
+        """∂ℓ/∂z. It is the shortcut's gradient, and its sums are ∂ℓ/∂β and, weighted by x̂, ∂ℓ/∂γ."""
+        dy = gated(dy, self.gate)
         if self.activation is None:
             return dy
-        _, slope = ACTIVATIONS[self.activation].curve(affine(self.x_hat, self.scale, self.bias))
+        _, slope = ACTIVATIONS[self.activation].curve(self.z())
+        return dy * slope
+
+    def d_gate(self, dy: Value) -> Value:
+        """∂ℓ/∂gate = dy · activation(z) · silu′(gate)."""
+        assert self.gate is not None
+        _, slope = gate_slopes(activate(self.z(), self.activation), self.gate)
         return dy * slope
 
     def if_live(self, value: Value) -> Value:

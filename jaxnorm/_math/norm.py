@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorm._arrays.axes import Axes
-from jaxnorm._arrays.dtypes import narrow, widen
-from jaxnorm._math.elementwise import Element, deviation_of, standardize
+from jaxnorm._arrays.dtypes import narrow, wide_dtype, widen
+from jaxnorm._math.elementwise import Element, deviation_of, gate_slopes, gated, harmless, standardize
 from jaxnorm._math.operands import BackwardInputs, InputGradients, Inputs, Outputs, Saved, Spec, Statistics
 from jaxnorm._math.statistics import measure, reciprocal_std
 from jaxnorm._math.sums import Summer, inside, members, sum_each, sum_over, unbroadcast
@@ -28,23 +29,51 @@ def save(inputs: Inputs, outputs: Outputs) -> Saved:
     statistics = inputs.statistics or outputs.statistics
     assert statistics is not None
     x = inputs.x if outputs.summed is None else outputs.summed
-    return Saved(x, inputs.epsilon, inputs.scale, inputs.bias, inputs.mask, statistics, inputs.stretch)
+    parameters = inputs.epsilon, inputs.scale, inputs.bias
+    return Saved(x, *parameters, inputs.mask, statistics, inputs.stretch, inputs.shortcut, inputs.gate)
+
+
+def source_of(spec: Spec, x: Array, gate: Array | None) -> Array:
+    """What is normalized: x, or x after a gate that comes first."""
+    return gated(widen(x), gate.astype(wide_dtype(x.dtype))) if spec.gate_first and gate is not None else x
+
+
+def back_to_input(spec: Spec, saved: Saved, d_source: Array, d_summed: Array | None = None) -> InputGradients:
+    """The gradients of x and of a gate that comes first, from that of `source_of` them."""
+    dx, d_gate = d_source, None
+    if spec.gate_first and saved.gate is not None:
+        by_x, by_gate = gate_slopes(harmless(widen(saved.x), saved.mask), saved.gate.astype(dx.dtype))
+        dx, d_gate = d_source * by_x, narrow(d_source * by_gate, saved.gate.dtype)
+    if d_summed is not None:
+        dx += d_summed.astype(dx.dtype)
+    return InputGradients(narrow(dx, saved.x.dtype), gate=d_gate)
+
+
+def plus(a: InputGradients, b: InputGradients) -> InputGradients:
+    return InputGradients._make(q if p is None else p if q is None else p + q for p, q in zip(a, b, strict=True))
+
+
+def joined(element: Element[Array], spec: Spec, operands: Inputs | Saved) -> Element[Array]:
+    """The element with what joins it after the norm: the shortcut, and a gate that does not come first."""
+    after = operands.shortcut, None if spec.gate_first else operands.gate
+    shortcut, gate = jax.tree.map(lambda a: a.astype(element.x_hat.dtype), after)
+    return element._replace(shortcut=shortcut, gate=gate)
 
 
 def element_of(spec: Spec, saved: Saved) -> Element[Array]:
     assert saved.epsilon is not None
     mean, remainder, var, count = saved.statistics
-    deviation = deviation_of(widen(saved.x), mean, remainder)
+    deviation = deviation_of(widen(source_of(spec, saved.x, saved.gate)), mean, remainder)
     rstd = reciprocal_std(var, saved.epsilon, count).astype(deviation.dtype)
     if saved.stretch is not None:
         rstd /= jnp.sqrt(saved.stretch).astype(rstd.dtype)
-    return standardize(deviation, rstd, saved.scale, saved.bias, saved.mask, spec.activation)
+    return joined(standardize(deviation, rstd, saved.scale, saved.bias, saved.mask, spec.activation), spec, saved)
 
 
 def forward(spec: Spec, inputs: Inputs, measure: Measure = measure) -> Outputs:
-    """y = activation(γ · (x − μ) / √(σ² + ε) + β), and the statistics."""
+    """y = activation(γ · (x − μ) / √(σ² + ε) + β + shortcut) · silu(gate), and the statistics."""
     summed = None if inputs.residual is None else add(inputs.x, inputs.residual)
-    x = inputs.x if summed is None else summed
+    x = source_of(spec, inputs.x if summed is None else summed, inputs.gate)
     outputs = Outputs(None, summed, None if spec.given else measure(x, spec.axes, inputs.mask, spec.center))
     if spec.dtype is None:
         return outputs
@@ -88,24 +117,30 @@ def _count(spec: Spec, saved: Saved) -> Array:
     return jnp.maximum(members(saved.x, spec.axes, saved.mask) if count is None else count, 1)
 
 
-def input_gradient(spec: Spec, operands: BackwardInputs, element: Element[Array], sums: SetSums) -> Array:
-    """∂ℓ/∂x, where the statistics are x's own."""
-    g, count = element.dx_hat(element.dz(operands.dy.astype(element.x_hat.dtype))), _count(spec, operands.saved)
-    dx = element.dx(g, None if sums.g is None else sums.g / count, sums.g_x_hat / count)
-    if operands.d_summed is not None:
-        dx += operands.d_summed.astype(dx.dtype)
-    return narrow(dx, operands.saved.x.dtype)
+def input_gradients(spec: Spec, operands: BackwardInputs, element: Element[Array], sums: SetSums) -> InputGradients:
+    """The gradients of x, the shortcut and the gate."""
+    saved, dy = operands.saved, operands.dy.astype(element.x_hat.dtype)
+    dz, count = element.dz(dy), _count(spec, saved)
+    if spec.given:
+        d_source = element.dx_hat(dz) * element.rstd
+    else:
+        d_source = element.dx(element.dx_hat(dz), None if sums.g is None else sums.g / count, sums.g_x_hat / count)
+    found = back_to_input(spec, saved, d_source, operands.d_summed)
+    if saved.shortcut is not None:
+        found = found._replace(shortcut=narrow(dz, saved.shortcut.dtype))
+    if saved.gate is not None and not spec.gate_first:
+        found = found._replace(gate=narrow(element.d_gate(dy), saved.gate.dtype))
+    return found
 
 
 def finish_backward(spec: Spec, operands: BackwardInputs, sums: SetSums, parameters: InputGradients) -> InputGradients:
-    """The second half of the backward pass: it adds the gradient of x, and of given statistics, to `parameters`."""
+    """The second half of the backward pass: it adds all other gradients to those of the `parameters`."""
     element = element_of(spec, operands.saved)
+    found = plus(parameters, input_gradients(spec, operands, element, sums))
     if not spec.given:
-        return parameters._replace(x=input_gradient(spec, operands, element, sums))
-    rstd = element.rstd
-    dx = element.dx_hat(element.dz(operands.dy.astype(rstd.dtype))) * rstd
-    d_mean, d_stretch, stretch = None if sums.g is None else -sums.g * rstd, -0.5 * sums.g_x_hat, operands.saved.stretch
-    found = parameters._replace(x=narrow(dx, operands.saved.x.dtype), mean=d_mean, var=d_stretch * rstd * rstd)
+        return found
+    rstd, d_stretch, stretch = element.rstd, -0.5 * sums.g_x_hat, operands.saved.stretch
+    found = found._replace(mean=None if sums.g is None else -sums.g * rstd, var=d_stretch * rstd * rstd)
     return (
         found if stretch is None else found._replace(var=d_stretch * rstd * rstd * stretch, stretch=d_stretch / stretch)
     )
@@ -116,10 +151,10 @@ def backward(spec: Spec, operands: BackwardInputs, summer: Summer = sum_each) ->
     return finish_backward(spec, operands, *gradient_sums(spec, operands, summer))
 
 
-def through_statistics(spec: Spec, saved: Saved, d_mean: Array | None, d_var: Array | None) -> Array:
+def through_statistics(spec: Spec, saved: Saved, d_mean: Array | None, d_var: Array | None) -> InputGradients:
     """What the gradients of μ and σ² add to that of x: (∂ℓ/∂μ + 2 (x − μ) · ∂ℓ/∂σ²) / m."""
-    x = widen(saved.x)
+    x = widen(source_of(spec, saved.x, saved.gate))
     dx = jnp.zeros_like(x) + (0 if d_mean is None else d_mean)
     if d_var is not None:
         dx += 2 * inside(deviation_of(x, saved.statistics.mean, saved.statistics.remainder), saved.mask) * d_var
-    return inside(dx / _count(spec, saved), saved.mask).astype(saved.x.dtype)
+    return back_to_input(spec, saved, inside(dx / _count(spec, saved), saved.mask))

@@ -26,6 +26,7 @@ class Spec(NamedTuple):
     adds_residual: bool = False
     implementation: Implementation = "auto"
     for_backward: bool = False  # A backward pass is likely to follow. This hint changes no result.
+    gate_first: bool = False  # There is a gate, and it multiplies x instead of y.
 
 
 class Statistics(NamedTuple):
@@ -54,6 +55,8 @@ class Inputs(NamedTuple):
     # A factor on σ² + ε that always equals 1, so kernels ignore it. It is there for its gradient, which stands
     # in for that of a given σ² and, unlike that, does not underflow where x is large.
     stretch: Array | None = None
+    shortcut: Array | None = None  # These two have x's shape.
+    gate: Array | None = None
 
 
 class Outputs(NamedTuple):
@@ -77,6 +80,8 @@ class Saved(NamedTuple):
     mask: Array | None
     statistics: Statistics
     stretch: Array | None = None
+    shortcut: Array | None = None
+    gate: Array | None = None
 
 
 class BackwardInputs(NamedTuple):
@@ -96,6 +101,8 @@ class InputGradients(NamedTuple):
     mean: Array | None = None
     var: Array | None = None
     stretch: Array | None = None
+    shortcut: Array | None = None
+    gate: Array | None = None
 
 
 class OutputGradients(NamedTuple):

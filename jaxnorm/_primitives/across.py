@@ -68,8 +68,10 @@ def _moving_with(
 def in_two_passes(forward: Forward, spec: Spec, inputs: Inputs, span: Span) -> Outputs:
     """Take the statistics of the part of each set that is here, merge them with the rest, and apply them."""
     summed = None if inputs.residual is None else formulas.add(inputs.x, inputs.residual)
-    x = widen(inputs.x if summed is None else summed)  # The two passes' gradients are added before they are rounded.
-    spec = spec._replace(adds_residual=False)
+    # The two passes' gradients are added before they are rounded.
+    x = widen(formulas.source_of(spec, inputs.x if summed is None else summed, inputs.gate))
+    inputs = inputs._replace(gate=None) if spec.gate_first else inputs
+    spec = spec._replace(adds_residual=False, gate_first=False)
     own = forward(spec._replace(dtype=None, activation=None), Inputs(lax.stop_gradient(x), mask=inputs.mask)).statistics
     assert own is not None
     fixed = span.merge(counted(own, x, spec.axes, None))
@@ -103,6 +105,7 @@ def backward_on_shard(
 
     def over_devices(own: InputGradients) -> InputGradients:
         owners = InputGradients(x, whole.saved.scale, whole.saved.bias, statistics.mean, statistics.var, statistics.var)
+        owners = owners._replace(shortcut=whole.saved.shortcut, gate=whole.saved.gate)
         pairs = zip(own, owners, strict=True)
         return InputGradients(*(None if a is None or b is None else lax.psum(a, shared_by(b)) for a, b in pairs))
 
@@ -115,7 +118,7 @@ def backward_on_shard(
     assert found.x is not None and found.stretch is not None
     element = formulas.element_of(spec, saved)
     through = (2 * found.stretch * element.x_hat) * element.rstd + (0 if found.mean is None else found.mean)
-    dx = found.x + inside(through / jnp.maximum(count, 1), saved.mask)
-    if operands.d_summed is not None:
-        dx += widen(operands.d_summed)
-    return InputGradients(narrow(dx, x.dtype), found.scale, found.bias)
+    rest = formulas.back_to_input(spec, saved, inside(through / jnp.maximum(count, 1), saved.mask), operands.d_summed)
+    found = formulas.plus(found._replace(mean=None, var=None, stretch=None), rest)
+    assert found.x is not None
+    return found._replace(x=narrow(found.x, x.dtype))

@@ -53,7 +53,7 @@ def _forward_types(spec: Spec, inputs: Inputs | Saved) -> Outputs:
 
 def _differentiable_inputs(spec: Spec, inputs: Inputs | Saved) -> InputGradients:
     """The fields that the hand-derived formulas give a gradient."""
-    found = InputGradients(inputs.x, inputs.scale, inputs.bias)
+    found = InputGradients(inputs.x, inputs.scale, inputs.bias, shortcut=inputs.shortcut, gate=inputs.gate)
     given = inputs.statistics if spec.given else None
     return found if given is None else found._replace(mean=given.mean, var=given.var, stretch=inputs.stretch)
 
@@ -71,10 +71,6 @@ def _output_gradient_types(spec: Spec, saved: Saved) -> OutputGradients:
     )
 
 
-def _plus(a: Array | None, b: Array | None) -> Array | None:
-    return b if a is None else a if b is None else a + b
-
-
 def _pull_back(
     run: Callable[[Spec, BackwardInputs], InputGradients], spec: Spec, saved: Saved, given: OutputGradients
 ) -> InputGradients:
@@ -82,7 +78,7 @@ def _pull_back(
     found = InputGradients(given.summed) if given.y is None else run(spec, BackwardInputs(saved, given.y, given.summed))
     if given.mean is None and given.var is None:
         return found
-    return found._replace(x=_plus(found.x, formulas.through_statistics(spec, saved, given.mean, given.var)))
+    return formulas.plus(found, formulas.through_statistics(spec, saved, given.mean, given.var))
 
 
 def _tangent_formula(spec: Spec, operands: TangentInputs) -> OutputGradients:
@@ -101,7 +97,7 @@ def _forward_jvp(spec: Spec, inputs: Inputs, changes: Inputs) -> tuple[Outputs, 
     if changes.epsilon is not None:  # The hand-derived formulas leave ε out.
         return forward.differentiate_formula(spec, inputs, changes)
     outputs = forward(spec._replace(for_backward=True), inputs)
-    moving = _differentiable_inputs(spec, changes)._replace(x=_plus(changes.x, changes.residual))
+    moving = formulas.plus(_differentiable_inputs(spec, changes), InputGradients(changes.residual))
     found = tangent(spec, TangentInputs(formulas.save(inputs, outputs), moving))
     statistics = None if found.var is None else Statistics(found.mean, None, found.var)
     return outputs, Outputs(found.y, found.summed, statistics)
@@ -115,16 +111,19 @@ def _without_unread_y(spec: Spec, inputs: Inputs, read: Outputs) -> tuple[Spec, 
     """Under `jax.checkpoint`, a pass is often redone for its statistics alone. The GPU kernels have no such pass."""
     if read.y is None or read.y or spec.given or spec.implementation == "gpu":
         return None
-    return spec._replace(dtype=None, activation=None), inputs._replace(epsilon=None, scale=None, bias=None)
+    measured = Inputs(
+        inputs.x, mask=inputs.mask, residual=inputs.residual, gate=inputs.gate if spec.gate_first else None
+    )
+    return spec._replace(dtype=None, activation=None), measured
 
 
 def _forward_batch(spec: Spec, inputs: Inputs, axis: MappedAxis) -> Outputs:
-    shared = axis.added(Inputs(inputs.x, inputs.epsilon, inputs.scale, inputs.bias, inputs.mask))
-    x, residual, statistics, stretch = axis.filled((inputs.x, inputs.residual, inputs.statistics, inputs.stretch))
-    outputs = forward(spec, shared._replace(x=x, residual=residual, statistics=statistics, stretch=stretch))
-    if axis.maps((inputs.x, inputs.residual, inputs.mask)):
+    epsilon, scale, bias, mask = axis.added((inputs.epsilon, inputs.scale, inputs.bias, inputs.mask))
+    whole = axis.filled(inputs._replace(epsilon=None, scale=None, bias=None, mask=None))
+    outputs = forward(spec, whole._replace(epsilon=epsilon, scale=scale, bias=bias, mask=mask))
+    if axis.maps((inputs.x, inputs.residual, inputs.mask, inputs.gate if spec.gate_first else None)):
         return outputs
-    # Only γ, β or ε is mapped, so all but y stay unmapped, as in the formula.
+    # Nothing that the statistics depend on is mapped, so all but y stay unmapped, as in the formula.
     return jax.tree.map(lambda a: a[0], outputs._replace(y=None))._replace(y=outputs.y)
 
 

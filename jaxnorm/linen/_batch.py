@@ -12,7 +12,8 @@ from jaxnorm._arrays.inputs import Data
 from jaxnorm._functions.decorrelated import Method, Whitening, identities
 from jaxnorm._functions.moments import Moments
 from jaxnorm._layers import batch
-from jaxnorm._layers.batch import Mode
+from jaxnorm._layers.batch import Mode, Running
+from jaxnorm._layers.shared import Extras
 from jaxnorm._math.activations import ActivationName
 from jaxnorm.linen._norms import feature_shape, parameters
 from jaxnorm.linen._ported import Ported
@@ -33,19 +34,29 @@ class BatchNorm(Ported, linen.BatchNorm, kw_only=True):
     renorm: bool = False
     r_max: AtLeastOne = 3.0
     d_max: NonNegative = 5.0
+    renorm_warmup: int = 0
 
     @linen.compact
     def __call__(
-        self, x: Data, use_running_average: bool | None = None, *, mask: Data | None = None, update_stats: bool = True
+        self,
+        x: Data,
+        use_running_average: bool | None = None,
+        *,
+        mask: Data | None = None,
+        update_stats: bool = True,
+        shortcut: Data | None = None,
     ) -> Array:
         shape, mode = feature_shape(self, x, self.axis), _mode(self, use_running_average, update_stats)
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
         var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
         scale, bias = parameters(self, shape)
-        running = Moments(mean.value, var.value)
-        y, updated = batch.batch_norm(self, x, scale, bias, mask, running, mode, promote_running=False)
+        step = self.variable("batch_stats", "step", jnp.zeros, (), jnp.int32) if self.renorm_warmup else None
+        stored = Running(Moments(mean.value, var.value), None if step is None else step.value)
+        y, updated = batch.batch_norm(self, x, scale, bias, Extras(mask, shortcut), stored, mode, promote_running=False)
         if updated is not None:
-            mean.value, var.value = updated.mean, updated.var
+            mean.value, var.value = updated.moments.mean, updated.moments.var
+            if step is not None and updated.step is not None:
+                step.value = updated.step
         return y
 
 
@@ -62,14 +73,22 @@ class DecorrelatedBatchNorm(linen.BatchNorm, kw_only=True):
 
     @linen.compact
     def __call__(
-        self, x: Data, use_running_average: bool | None = None, *, mask: Data | None = None, update_stats: bool = True
+        self,
+        x: Data,
+        use_running_average: bool | None = None,
+        *,
+        mask: Data | None = None,
+        update_stats: bool = True,
+        shortcut: Data | None = None,
     ) -> Array:
         shape, mode = feature_shape(self, x, self.axis), _mode(self, use_running_average, update_stats)
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
         with called_as(type(self).__name__):
             matrix = self.variable("batch_stats", "matrix", identities, shape[0], self.num_groups)
         scale, bias = parameters(self, shape)
-        y, updated = batch.decorrelated(self, x, scale, bias, mask, Whitening(mean.value, matrix.value), mode)
+        y, updated = batch.decorrelated(
+            self, x, scale, bias, Extras(mask, shortcut), Whitening(mean.value, matrix.value), mode
+        )
         if updated is not None:
             mean.value, matrix.value = updated.mean, updated.matrix
         return y

@@ -14,10 +14,11 @@ from jaxnorm._layers.examination import noted
 from jaxnorm._layers.filters import EVERY_LAYER, Filter, checked_filter, matches
 from jaxnorm._layers.recipe import Refusal
 from jaxnorm._layers.report import Reporter, log, path_name
+from jaxnorm._layers.shared import Extras
 from jaxnorm._layers.takeover import Original
 from jaxnorm._layers.trials import Function
 from jaxnorm.linen._batch import BatchNorm, DecorrelatedBatchNorm
-from jaxnorm.linen._calls import OURS, call_as, defining_class, input_of, is_lookalike, is_marked, own_arrays
+from jaxnorm.linen._calls import OURS, Kwargs, call_as, defining_class, input_of, is_lookalike, is_marked, own_arrays
 from jaxnorm.linen._rewrite import PASS, M, Rule, Visit, original_of, rewritten, without_rules
 
 _BATCH_NORMS = (linen.BatchNorm, BatchNorm, DecorrelatedBatchNorm)
@@ -116,7 +117,7 @@ class _FixMode(Rule):
     def needs_marks(self) -> bool:
         return self.filter is not EVERY_LAYER
 
-    def _run(self, cls: type[linen.Module], visit: Visit, x: object, mask: object) -> object:
+    def _run(self, cls: type[linen.Module], visit: Visit, x: object, arrays: Kwargs) -> object:
         raise NotImplementedError
 
     def apply(self, visit: Visit) -> object:
@@ -140,7 +141,8 @@ class _FixMode(Rule):
         if not matches(self.filter, visit.path, layer):
             return PASS
         visit.changed()
-        return self._run(cls, visit, input_of(visit.args, visit.kwargs), visit.kwargs.get("mask"))
+        arrays = {name: a for name, a in visit.kwargs.items() if name in Extras._fields}
+        return self._run(cls, visit, input_of(visit.args, visit.kwargs), arrays)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,16 +152,16 @@ class _Freeze(_FixMode):
     def freezes(self, path: tuple[str, ...], layer: linen.Module) -> bool:
         return matches(self.filter, path, layer)
 
-    def _run(self, cls: type[linen.Module], visit: Visit, x: object, mask: object) -> object:
-        return call_as(OURS.get(cls, cls), visit.layer, (x,), {"mask": mask}, use_running_average=True)
+    def _run(self, cls: type[linen.Module], visit: Visit, x: object, arrays: Kwargs) -> object:
+        return call_as(OURS.get(cls, cls), visit.layer, (x,), arrays, use_running_average=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class _UseBatch(_FixMode):
     tool, precedence = "use_batch_statistics", 2
 
-    def _run(self, cls: type[linen.Module], visit: Visit, x: object, mask: object) -> object:
-        options = {"mask": mask, "update_stats": False}
+    def _run(self, cls: type[linen.Module], visit: Visit, x: object, arrays: Kwargs) -> object:
+        options = arrays | {"update_stats": False}
         return call_as(OURS.get(cls, cls), visit.layer, (x,), options, use_running_average=False)
 
 

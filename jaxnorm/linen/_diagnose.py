@@ -16,6 +16,7 @@ from jaxnorm._layers import recalibration
 from jaxnorm._layers.diagnosis import Diagnosis
 from jaxnorm._layers.examination import Examination, Seen, arrays_in
 from jaxnorm._layers.report import path_name
+from jaxnorm._layers.shared import Extras
 from jaxnorm.linen._calls import (
     OURS,
     Args,
@@ -45,8 +46,8 @@ def _examine(
             others.append(path)
         return call(*args, **kwargs)
     arrays = own_arrays(layer, "params", "batch_stats")
-    x, mask = input_of(args, kwargs), cast(Array | None, kwargs.get("mask"))
-    seen = Seen(path, cls.__name__, cls not in OURS or is_under(layer, "convert"), layer, arrays, x, mask)
+    x, extras = input_of(args, kwargs), Extras.among(kwargs)
+    seen = Seen(path, cls.__name__, cls not in OURS or is_under(layer, "convert"), layer, arrays, x, extras)
     if cls.__name__ != "BatchNorm":
         return examination.other_norm(seen, cast(Array, call(*args, **kwargs)))
     if "mean" not in arrays:  # It was folded.

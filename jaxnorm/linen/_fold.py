@@ -21,6 +21,7 @@ from jaxnorm._layers import folding
 from jaxnorm._layers.data_flow import sole_sources
 from jaxnorm._layers.folding import Folding, NormCall, OutputOfFoldedLayer, Pair
 from jaxnorm._layers.report import Reporter, log, path_name
+from jaxnorm._layers.shared import Extras
 from jaxnorm.linen._batch import BatchNorm
 from jaxnorm.linen._calls import (
     Args,
@@ -74,7 +75,13 @@ class _Fold(Rule):
                 infers = layer.is_initializing() or _infers(layer, visit.args, visit.kwargs)
                 activation, axis = added_options(layer).activation, vars(layer)["axis"]
                 return folding.opened(
-                    x, pair.norm, infers=infers, axis=axis, activation=activation, dtype=pair.call.changed_dtype
+                    x,
+                    pair.norm,
+                    infers=infers,
+                    axis=axis,
+                    activation=activation,
+                    dtype=pair.call.changed_dtype,
+                    shortcut=Extras.among(visit.kwargs).shortcut,
                 )
         return PASS
 

@@ -14,17 +14,18 @@ from flax.typing import Collection, VariableDict
 from jaxnorm._arrays.inputs import Data
 from jaxnorm._layers import recalibration
 from jaxnorm._layers.report import Report, Reporter, log, path_name
+from jaxnorm._layers.shared import Extras
 from jaxnorm.linen._batch import BatchNorm
 from jaxnorm.linen._calls import Args, Call, Kwargs, added_options, defining_class
 from jaxnorm.linen._rewrite import is_frozen, may_be_frozen
 
 
-def _count(
-    layer: linen.BatchNorm, x: Data, use_running_average: bool | None = None, *, mask: Data | None = None, **_: bool
-) -> jax.Array:
+def _count(layer: linen.BatchNorm, x: Data, use_running_average: bool | None = None, **keywords: object) -> jax.Array:
     added = added_options(layer)
     scale, bias = (linen.unbox(layer.get_variable("params", name)) for name in ("scale", "bias"))
-    counted = recalibration.count_batch(layer, added, x, scale, bias, mask, layer.get_variable("batch_stats", "tally"))
+    counted = recalibration.count_batch(
+        layer, added, x, scale, bias, Extras.among(keywords), layer.get_variable("batch_stats", "tally")
+    )
     for name, value in (("tally", counted.tally), ("mean", counted.mean), ("var", counted.var)):
         layer.put_variable("batch_stats", name, value)
     return counted.y

@@ -15,7 +15,8 @@ from jaxnorm._arrays.inputs import Data
 from jaxnorm._functions.decorrelated import Method, Whitening, identities
 from jaxnorm._functions.moments import Moments
 from jaxnorm._layers import batch
-from jaxnorm._layers.batch import Mode
+from jaxnorm._layers.batch import Mode, Running
+from jaxnorm._layers.shared import Extras
 from jaxnorm._math.activations import ActivationName
 from jaxnorm._math.collectives import IndexGroups
 from jaxnorm.nnx._norms import NO_METADATA, Metadata, Norm
@@ -60,6 +61,7 @@ class BatchNorm(Ported, RunningNorm, nnx.BatchNorm):
         ghost_batch_size: Normalize each this many samples on their own. The running statistics follow their average.
         renorm: Batch renormalization: correct the output towards the running statistics, by a factor of
             at most `r_max` and a shift of at most `d_max`.
+        renorm_warmup: For this many training steps it is plain batch norm. The statistic `step` counts them.
     """
 
     unbiased: bool = False
@@ -67,6 +69,7 @@ class BatchNorm(Ported, RunningNorm, nnx.BatchNorm):
     renorm: bool = False
     r_max: AtLeastOne = 3.0
     d_max: NonNegative = 5.0
+    renorm_warmup: int = 0
 
     def __init__(
         self,
@@ -95,6 +98,7 @@ class BatchNorm(Ported, RunningNorm, nnx.BatchNorm):
         renorm: bool = False,
         r_max: AtLeastOne = 3.0,
         d_max: NonNegative = 5.0,
+        renorm_warmup: int = 0,
     ) -> None:
         super().__init__(
             num_features,
@@ -117,21 +121,35 @@ class BatchNorm(Ported, RunningNorm, nnx.BatchNorm):
             scale_metadata=scale_metadata,
         )
         self.activation, self.unbiased, self.ghost_batch_size = activation, unbiased, ghost_batch_size
-        self.renorm, self.r_max, self.d_max = renorm, r_max, d_max
+        self.renorm, self.r_max, self.d_max, self.renorm_warmup = renorm, r_max, d_max, renorm_warmup
+        if renorm_warmup:
+            self.step = nnx.BatchStat(jnp.zeros((), jnp.int32))
 
     def __call__(
-        self, x: Data, use_running_average: bool | None = None, *, mask: Data | None = None, update_stats: bool = True
+        self,
+        x: Data,
+        use_running_average: bool | None = None,
+        *,
+        mask: Data | None = None,
+        update_stats: bool = True,
+        shortcut: Data | None = None,
     ) -> Array:
-        """With `update_stats=False`, training mode leaves the running statistics as they are."""
+        """With `update_stats=False`, training mode leaves the running statistics as they are.
+
+        `shortcut` is added before the activation.
+        """
         mode = mode_of(self, use_running_average, update_stats)
         x, (mean, var, scale, bias) = self._fetch(x, self.mean, self.var, self.scale, self.bias)
         if mode is Mode.TRAIN:  # As in Flax, the update starts from the stored values, whatever `promote_dtype` did.
             mean, var = self.mean[...], self.var[...]
         assert mean is not None and var is not None
-        y, updated = batch.batch_norm(self, x, scale, bias, mask, Moments(mean, var), mode, promote_running=True)
+        stored = Running(Moments(mean, var), self.step[...] if self.renorm_warmup else None)
+        y, updated = batch.batch_norm(self, x, scale, bias, Extras(mask, shortcut), stored, mode, promote_running=True)
         if updated is not None:
-            store(self.mean, updated.mean)
-            store(self.var, updated.var)
+            store(self.mean, updated.moments.mean)
+            store(self.var, updated.moments.var)
+            if updated.step is not None:
+                self.step[...] = updated.step
         return y
 
 
@@ -191,11 +209,17 @@ class DecorrelatedBatchNorm(RunningNorm):
         self.activation, self.num_groups, self.method, self.iterations = activation, num_groups, method, iterations
 
     def __call__(
-        self, x: Data, use_running_average: bool | None = None, *, mask: Data | None = None, update_stats: bool = True
+        self,
+        x: Data,
+        use_running_average: bool | None = None,
+        *,
+        mask: Data | None = None,
+        update_stats: bool = True,
+        shortcut: Data | None = None,
     ) -> Array:
         x, (scale, bias) = self._fetch(x, self.scale, self.bias)
         running, mode = Whitening(self.mean[...], self.matrix[...]), mode_of(self, use_running_average, update_stats)
-        y, updated = batch.decorrelated(self, x, scale, bias, mask, running, mode)
+        y, updated = batch.decorrelated(self, x, scale, bias, Extras(mask, shortcut), running, mode)
         if updated is not None:
             store(self.mean, updated.mean)
             store(self.matrix, updated.matrix)

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxnorm._layers.diagnosis import Diagnosis
 from jaxnorm._layers.examination import Examination, Seen, arrays_in
+from jaxnorm._layers.shared import Extras
 from jaxnorm._layers.takeover import looks_like_a_norm
 from jaxnorm.nnx._batch import DecorrelatedBatchNorm
 from jaxnorm.nnx._graph import find
@@ -22,13 +23,13 @@ from jaxnorm.nnx._subclasses import OURS, flax_base, is_frozen
 
 def _examine(
     examination: Examination, real: Real, layer: nnx.Module, x: Array, *args: object, **kwargs: object
-) -> Array:
+) -> Array | tuple[Array, Array]:
     options, kind = vars(layer), flax_base(real.cls).__name__
     if "diagnosed_as" not in options:  # The model made this layer during the call.
         return real.call(layer, x, *args, **kwargs)
     arrays = {name: a[...] for name, a in options.items() if isinstance(a, nnx.Variable)}
-    mask = cast(Array | None, args[0] if args and kind == "RMSNorm" else kwargs.get("mask"))
-    seen = Seen(options["diagnosed_as"], kind, issubclass(real.cls, Norm), layer, arrays, x, mask)
+    extras = Extras.among({**kwargs, "mask": args[0]} if args and kind == "RMSNorm" else kwargs)
+    seen = Seen(options["diagnosed_as"], kind, issubclass(real.cls, Norm), layer, arrays, x, extras)
     if kind != "BatchNorm":
         return examination.other_norm(seen, real.call(layer, x, *args, **kwargs))
     frozen_output = real.call(layer, x, *args, **kwargs) if is_frozen(layer) else None

@@ -43,7 +43,7 @@ class FoldedConv(HoldsNorm, nnx.Conv):  # type: ignore[misc]
 
 
 class Folded(nnx.Module):
-    """Stands where a batch norm was: takes its arguments, and keeps only its activation and dtype.
+    """Stands where a batch norm was: takes its arguments, and keeps only its shortcut, activation and dtype.
 
     `fold` makes it. It raises an error in training mode, or on any input but its own layer's output.
     """
@@ -64,6 +64,15 @@ class Folded(nnx.Module):
         *,
         mask: Array | None = None,
         update_stats: bool = True,
+        shortcut: Array | None = None,
     ) -> Array:
         infers = self.frozen or (self.use_running_average if use_running_average is None else use_running_average)
-        return opened(x, self.pair, infers=bool(infers), axis=self.axis, activation=self.activation, dtype=self.dtype)
+        return opened(
+            x,
+            self.pair,
+            infers=bool(infers),
+            axis=self.axis,
+            activation=self.activation,
+            dtype=self.dtype,
+            shortcut=shortcut,
+        )

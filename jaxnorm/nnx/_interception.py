@@ -31,7 +31,7 @@ def added_options(real: Real, layer: nnx.Module) -> AddedOptions:
 
 
 @contextlib.contextmanager
-def _intercepted(cls: type[nnx.Module], instead: Callable[..., Array]) -> Iterator[None]:
+def _intercepted(cls: type[nnx.Module], instead: Callable[..., object]) -> Iterator[None]:
     real = Real(cls, vars(cls)["__call__"])
 
     @functools.wraps(real.call)
@@ -50,7 +50,7 @@ def _no_dropout(real: Real, layer: nnx.Dropout, inputs: Array, **options: object
 
 
 @contextlib.contextmanager
-def intercepting(classes: Iterable[type[nnx.Module]], instead: Callable[..., Array]) -> Iterator[None]:
+def intercepting(classes: Iterable[type[nnx.Module]], instead: Callable[..., object]) -> Iterator[None]:
     """Calls of `classes` go to `instead(real, layer, *args, **kwargs)`, and `Dropout` is off."""
     with _one_at_a_time, contextlib.ExitStack() as stack:
         stack.enter_context(_intercepted(nnx.Dropout, _no_dropout))

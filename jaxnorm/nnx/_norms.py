@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import cast
+from typing import cast, overload
 
 import jax.numpy as jnp
 from flax import nnx
@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from jaxnorm._arrays.axes import Axis
 from jaxnorm._arrays.inputs import Data
 from jaxnorm._layers import stateless
-from jaxnorm._layers.shared import default_scale_init
+from jaxnorm._layers.shared import Extras, default_scale_init
 from jaxnorm._math.activations import ActivationName
 from jaxnorm._math.collectives import IndexGroups
 from jaxnorm.nnx._ported import Ported
@@ -43,16 +43,21 @@ class Norm(nnx.Module):
         return x, values
 
 
+class GatedNorm(Norm):
+    gate_first: bool = False
+
+
 def _scale_init(given: Initializer, zero_centered: bool) -> Initializer:
     return nnx.initializers.zeros if zero_centered and given is default_scale_init else given
 
 
-class LayerNorm(Ported, Norm, nnx.LayerNorm):
-    """`flax.nnx.LayerNorm`, with two more options.
+class LayerNorm(Ported, GatedNorm, nnx.LayerNorm):
+    """`flax.nnx.LayerNorm`, with more options.
 
     Args:
         activation: Applied in the same pass, as in `jaxnorm.normalize`.
         zero_centered: Multiply by 1 + `scale`, which starts at 0, so weight decay pulls γ to 1.
+        gate_first: A call's `gate` multiplies the input, and not the result.
     """
 
     zero_centered: bool = False
@@ -79,6 +84,7 @@ class LayerNorm(Ported, Norm, nnx.LayerNorm):
         scale_metadata: Metadata = NO_METADATA,
         activation: ActivationName | None = None,
         zero_centered: bool = False,
+        gate_first: bool = False,
     ) -> None:
         super().__init__(
             num_features,
@@ -99,17 +105,50 @@ class LayerNorm(Ported, Norm, nnx.LayerNorm):
             bias_metadata=bias_metadata,
             scale_metadata=scale_metadata,
         )
-        self.activation, self.zero_centered = activation, zero_centered
+        self.activation, self.zero_centered, self.gate_first = activation, zero_centered, gate_first
 
-    def __call__(self, x: Data, *, mask: Data | None = None) -> Array:
+    @overload
+    def __call__(
+        self,
+        x: Data,
+        *,
+        mask: Data | None = None,
+        shortcut: Data | None = None,
+        gate: Data | None = None,
+        residual: None = None,
+    ) -> Array: ...
+    @overload
+    def __call__(
+        self,
+        x: Data,
+        *,
+        mask: Data | None = None,
+        shortcut: Data | None = None,
+        gate: Data | None = None,
+        residual: Data,
+    ) -> tuple[Array, Array]: ...
+    def __call__(
+        self,
+        x: Data,
+        *,
+        mask: Data | None = None,
+        shortcut: Data | None = None,
+        gate: Data | None = None,
+        residual: Data | None = None,
+    ) -> Array | tuple[Array, Array]:
+        """`shortcut` and `gate` are as in `jaxnorm.normalize`.
+
+        With `residual`, it normalizes x + residual, and returns the result and that sum.
+        """
         x, (scale, bias) = self._fetch(x, self.scale, self.bias)
-        return stateless.layer_norm(self, x, scale, bias, mask, center=True)
+        return stateless.layer_norm(self, x, scale, bias, Extras(mask, shortcut, gate, residual), center=True)
 
 
-class RMSNorm(Ported, Norm, nnx.RMSNorm):
-    """`flax.nnx.RMSNorm`, with `activation` and `zero_centered` as in `LayerNorm`."""
+class RMSNorm(Ported, GatedNorm, nnx.RMSNorm):
+    """`flax.nnx.RMSNorm`, with the further options of `LayerNorm`. With `use_bias` it has a `bias` too."""
 
     zero_centered: bool = False
+    _adds_bias: bool = False  # A subclass may have a `bias` and a `use_bias` of its own.
 
     def __init__(
         self,
@@ -130,6 +169,10 @@ class RMSNorm(Ported, Norm, nnx.RMSNorm):
         scale_metadata: Metadata = NO_METADATA,
         activation: ActivationName | None = None,
         zero_centered: bool = False,
+        gate_first: bool = False,
+        use_bias: bool = False,
+        bias_init: Initializer = nnx.initializers.zeros,
+        bias_metadata: Metadata = NO_METADATA,
     ) -> None:
         super().__init__(
             num_features,
@@ -147,15 +190,49 @@ class RMSNorm(Ported, Norm, nnx.RMSNorm):
             rngs=rngs,
             scale_metadata=scale_metadata,
         )
-        self.activation, self.zero_centered = activation, zero_centered
+        self.activation, self.zero_centered, self.gate_first = activation, zero_centered, gate_first
+        if use_bias:
+            self.bias = nnx.Param(bias_init(rngs.params(), (num_features,), param_dtype), **bias_metadata)
+            self._adds_bias = True
 
-    def __call__(self, x: Data, mask: Data | None = None) -> Array:
-        x, (scale,) = self._fetch(x, self.scale)
-        return stateless.layer_norm(self, x, scale, None, mask, center=False)
+    @overload
+    def __call__(
+        self,
+        x: Data,
+        mask: Data | None = None,
+        *,
+        shortcut: Data | None = None,
+        gate: Data | None = None,
+        residual: None = None,
+    ) -> Array: ...
+    @overload
+    def __call__(
+        self,
+        x: Data,
+        mask: Data | None = None,
+        *,
+        shortcut: Data | None = None,
+        gate: Data | None = None,
+        residual: Data,
+    ) -> tuple[Array, Array]: ...
+    def __call__(
+        self,
+        x: Data,
+        mask: Data | None = None,
+        *,
+        shortcut: Data | None = None,
+        gate: Data | None = None,
+        residual: Data | None = None,
+    ) -> Array | tuple[Array, Array]:
+        """The arguments are as in `LayerNorm`."""
+        x, (scale, *bias) = self._fetch(x, self.scale, *([self.bias] if self._adds_bias else []))
+        return stateless.layer_norm(
+            self, x, scale, bias[0] if bias else None, Extras(mask, shortcut, gate, residual), center=False
+        )
 
 
-class InstanceNorm(Ported, Norm, nnx.InstanceNorm):
-    """`flax.nnx.InstanceNorm`, with `activation` as in `LayerNorm`."""
+class InstanceNorm(Ported, GatedNorm, nnx.InstanceNorm):
+    """`flax.nnx.InstanceNorm`, with `activation` and `gate_first` as in `LayerNorm`."""
 
     def __init__(
         self,
@@ -177,6 +254,7 @@ class InstanceNorm(Ported, Norm, nnx.InstanceNorm):
         bias_metadata: Metadata = NO_METADATA,
         scale_metadata: Metadata = NO_METADATA,
         activation: ActivationName | None = None,
+        gate_first: bool = False,
     ) -> None:
         super().__init__(
             num_features,
@@ -196,15 +274,22 @@ class InstanceNorm(Ported, Norm, nnx.InstanceNorm):
             bias_metadata=bias_metadata,
             scale_metadata=scale_metadata,
         )
-        self.activation = activation
+        self.activation, self.gate_first = activation, gate_first
 
-    def __call__(self, x: Data, *, mask: Data | None = None) -> Array:
+    def __call__(
+        self, x: Data, *, mask: Data | None = None, shortcut: Data | None = None, gate: Data | None = None
+    ) -> Array:
         x, (scale, bias) = self._fetch(x, self.scale, self.bias)
-        return stateless.instance_norm(self, x, scale, bias, mask)
+        return stateless.instance_norm(self, x, scale, bias, Extras(mask, shortcut, gate))
 
 
-class GroupNorm(Ported, Norm, nnx.GroupNorm):
-    """`flax.nnx.GroupNorm`, with `activation` as in `LayerNorm`. `feature_axis=1` is channels first."""
+class GroupNorm(Ported, GatedNorm, nnx.GroupNorm):
+    """`flax.nnx.GroupNorm`, with `activation` and `gate_first` as in `LayerNorm`.
+
+    `feature_axis=1` is channels first, and `center=False` is grouped RMS norm.
+    """
+
+    center: bool = True
 
     def __init__(
         self,
@@ -229,6 +314,8 @@ class GroupNorm(Ported, Norm, nnx.GroupNorm):
         scale_metadata: Metadata = NO_METADATA,
         activation: ActivationName | None = None,
         feature_axis: int = -1,
+        center: bool = True,
+        gate_first: bool = False,
     ) -> None:
         super().__init__(
             num_features,
@@ -250,8 +337,10 @@ class GroupNorm(Ported, Norm, nnx.GroupNorm):
             bias_metadata=bias_metadata,
             scale_metadata=scale_metadata,
         )
-        self.activation, self.feature_axis = activation, feature_axis
+        self.activation, self.feature_axis, self.center, self.gate_first = activation, feature_axis, center, gate_first
 
-    def __call__(self, x: Data, *, mask: Data | None = None) -> Array:
+    def __call__(
+        self, x: Data, *, mask: Data | None = None, shortcut: Data | None = None, gate: Data | None = None
+    ) -> Array:
         x, (scale, bias) = self._fetch(x, self.scale, self.bias)
-        return stateless.group_norm(self, x, scale, bias, mask, groups=self.num_groups)
+        return stateless.group_norm(self, x, scale, bias, Extras(mask, shortcut, gate), groups=self.num_groups)

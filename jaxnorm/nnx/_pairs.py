@@ -45,12 +45,17 @@ def _mark(layer: nnx.Module, real: nnx.Module, name: str, calls: dict[str, NormC
         return checkpoint_name(cast(Callable[..., Array], real)(*args, **kwargs), name)
 
     def norm(
-        _: nnx.Module, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None, **_options: bool
+        _: nnx.Module,
+        x: Array,
+        use_running_average: bool | None = None,
+        *,
+        mask: Array | None = None,
+        **options: object,
     ) -> Array:
         assert isinstance(real, nnx.BatchNorm)
         if mode_of(real, use_running_average) is not Mode.INFER:
             raise in_training(name, "Call model.eval() first.")
-        y = real(checkpoint_name(x, name), True, mask=mask)
+        y = cast(Callable[..., Array], real)(checkpoint_name(x, name), True, mask=mask, **options)
         calls[name] = NormCall.of(x, y, real.axis, mask)
         return y
 

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxnorm._layers import recalibration
 from jaxnorm._layers.report import Report, Reporter, log
+from jaxnorm._layers.shared import Extras
 from jaxnorm.nnx._batch import BatchNorm, DecorrelatedBatchNorm, store
 from jaxnorm.nnx._graph import M, find
 from jaxnorm.nnx._interception import Real, added_options, intercepting
@@ -17,20 +18,14 @@ from jaxnorm.nnx._subclasses import is_frozen
 
 
 def _count(
-    real: Real,
-    layer: nnx.BatchNorm,
-    x: Array,
-    use_running_average: bool | None = None,
-    *,
-    mask: Array | None = None,
-    **options: bool,
+    real: Real, layer: nnx.BatchNorm, x: Array, use_running_average: bool | None = None, **keywords: object
 ) -> Array:
     if "tally" not in vars(layer):
-        return real.call(layer, x, use_running_average, mask=mask, **options)
+        return real.call(layer, x, use_running_average, **keywords)
     added = added_options(real, layer)
     scale, bias = (None if variable is None else variable[...] for variable in (layer.scale, layer.bias))
     tally = vars(layer)["tally"]
-    counted = recalibration.count_batch(layer, added, x, scale, bias, mask, tally[...])
+    counted = recalibration.count_batch(layer, added, x, scale, bias, Extras.among(keywords), tally[...])
     for variable, value in ((tally, counted.tally), (layer.mean, counted.mean), (layer.var, counted.var)):
         store(variable, value)
     return counted.y

@@ -40,10 +40,15 @@ def _like(array: Array | None, dtype: np.dtype | None = None) -> ShapeDtypeStruc
     return None if array is None else ShapeDtypeStruct(array.shape, dtype or array.dtype)
 
 
+def _joining_dtypes(operands: Inputs | Saved) -> list[np.dtype]:
+    return [a.dtype for a in (operands.shortcut, operands.gate) if a is not None]
+
+
 def _operands(layout: Layout, inputs: Inputs | Saved) -> Arrays:
     """The buffers that both passes read."""
     scale, bias, mask = layout.table(inputs.scale), layout.table(inputs.bias), layout.mask(inputs.mask)
     operands = _NO_ARRAYS._replace(x=inputs.x, epsilon=inputs.epsilon, scale=scale, bias=bias, mask=mask)
+    operands = operands._replace(shortcut=inputs.shortcut, gate=inputs.gate)
     if inputs.statistics is None:
         return operands
     mean, remainder, var, count = inputs.statistics
@@ -54,7 +59,7 @@ def _prepare(
     kernel: Literal["forward", "backward"], spec: Spec, layout: Layout, mask: Array | None, dtype: np.dtype
 ) -> tuple[Variant, Plan]:
     """`dtype` is that of the large result."""
-    variant = Variant(kernel, layout.family, spec.center, spec.given, spec.activation)
+    variant = Variant(kernel, layout.family, spec.center, spec.given, spec.activation, spec.gate_first)
     if mask is not None:
         _, _, channels, run = mask.shape
         variant = variant._replace(mask_by_lane=(channels if variant.across else run) > 1)
@@ -64,7 +69,7 @@ def _prepare(
 
 def forward(spec: Spec, inputs: Inputs, site: Site) -> Traced[Outputs]:
     x = inputs.x
-    build.check_support(x.dtype, spec.dtype or x.dtype)
+    build.check_support(x.dtype, spec.dtype or x.dtype, *_joining_dtypes(inputs))
     if spec.given and spec.implementation == "auto":
         raise Unsupported("with known statistics, XLA fuses the pass into its neighbours")
     layout = Layout.of(spec, inputs)
@@ -81,7 +86,7 @@ def forward(spec: Spec, inputs: Inputs, site: Site) -> Traced[Outputs]:
 
 def backward(spec: Spec, operands: BackwardInputs, site: Site) -> Traced[InputGradients]:
     saved, x = operands.saved, operands.saved.x
-    build.check_support(x.dtype, operands.dy.dtype)
+    build.check_support(x.dtype, operands.dy.dtype, *_joining_dtypes(saved))
     layout = Layout.of(spec, saved)
     buffers = _operands(layout, saved)._replace(dy=operands.dy, d_summed=operands.d_summed)
     variant, cuts = _prepare("backward", spec, layout, buffers.mask, x.dtype)
@@ -91,7 +96,6 @@ def backward(spec: Spec, operands: BackwardInputs, site: Site) -> Traced[InputGr
     partial = ShapeDtypeStruct((layout.table_count, cuts.samples_per_table * count, length), wide_dtype(x.dtype))
     by_set = _like(saved.statistics.var) if spec.given else None
     results = _NO_SHAPES._replace(
-        dx=None if spec.given else _like(x),
         sum_g=by_set,
         sum_g_x_hat=by_set,
         d_scale=_like(buffers.scale),
@@ -99,22 +103,30 @@ def backward(spec: Spec, operands: BackwardInputs, site: Site) -> Traced[InputGr
         scale_sums=None if saved.scale is None else partial,
         bias_sums=None if saved.bias is None else partial,
     )
+    # With nothing between the shortcut and y, the shortcut's gradient is dy.
+    passes_through = spec.activation is None and (saved.gate is None or spec.gate_first)
+    if passes_through:
+        buffers = buffers._replace(shortcut=None)
+    if not spec.given:
+        results = results._replace(dx=_like(x), d_shortcut=_like(buffers.shortcut), d_gate=_like(saved.gate))
     out = _call(variant, cuts, buffers, results)
 
     d_scale, d_bias = (
         layout.parameter_gradient(out.d_scale, saved.scale),
         layout.parameter_gradient(out.d_bias, saved.bias),
     )
-    gradients = InputGradients(out.dx, d_scale, d_bias)
+    gradients = InputGradients(out.dx, d_scale, d_bias, shortcut=out.d_shortcut, gate=out.d_gate)
     if out.sum_g_x_hat is not None:  # With given statistics ∂ℓ/∂x is elementwise, so it is left to XLA to fuse.
         sums = norm.SetSums(out.sum_g if spec.center else None, out.sum_g_x_hat)
         gradients = norm.finish_backward(spec, operands, sums, gradients)
+    elif passes_through and saved.shortcut is not None:
+        gradients = gradients._replace(shortcut=operands.dy.astype(saved.shortcut.dtype))
     return Traced(gradients, f"the {layout.family} kernel")
 
 
 def _local_response(window: Window, x: Array, dy: Array | None) -> Traced[Array]:
     """The forward pass, or with `dy` the backward pass. A row is all of one sample from the channel axis on."""
-    build.check_support(x.dtype, x.dtype)
+    build.check_support(x.dtype)
     (axis,) = window.axes
     row, real = math.prod(x.shape[axis:]), wide_dtype(x.dtype)
     if not x.size or row >= 2**24 or window.below + window.above >= 32:

@@ -42,9 +42,9 @@ _loaded: dict[Variant, _Loaded] = {}
 _directory = np.zeros((), bridge.DIRECTORY)  # Its pages are mapped only as it fills.
 
 
-def check_support(x: np.dtype, y: np.dtype) -> None:
-    """Raises `Unsupported` if no kernel can be built here for an x and a y of these dtypes."""
-    dtypes = {x.name, y.name}
+def check_support(*large: np.dtype) -> None:
+    """Raises `Unsupported` if no kernel can be built here for large arrays of these dtypes."""
+    dtypes = {dtype.name for dtype in large}
     if os.name != "posix" or sys.maxsize < 2**32:
         raise Unsupported("the CPU kernels need 64-bit Linux or macOS")
     if abi.installed_version() not in abi.TESTED_VERSIONS:

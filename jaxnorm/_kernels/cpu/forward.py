@@ -20,19 +20,29 @@ from jaxnorm._kernels.cpu.scratch import (
     standardization,
 )
 from jaxnorm._math import merging
-from jaxnorm._math.elementwise import Element, deviation_of, standardize
+from jaxnorm._math.elementwise import Element, deviation_of, gated, standardize
 
 _recentred = inlined(merging.recentred)
 _ATTEMPTS = 5
 
 
-def _input(at: Cursor) -> Vector:
-    return at.load(at.buffers.summed or at.buffers.x)
+def source(at: Cursor) -> Vector:
+    """What is normalized."""
+    x = at.load(at.buffers.summed or at.buffers.x)
+    return gated(x, at.load(at.buffers.gate)) if at.variant.gate_first else x
 
 
-def element(at: Cursor, mean: Vector, remainder: Vector, rstd: Vector) -> Element[Vector]:
-    deviation = deviation_of(_input(at), mean if at.variant.center else None, remainder)
-    return standardize(deviation, rstd, *at.parameters(), at.mask(), at.variant.activation)
+def element(at: Cursor, x: Vector, mean: Vector, remainder: Vector, rstd: Vector) -> Element[Vector]:
+    deviation = deviation_of(x, mean if at.variant.center else None, remainder)
+    return standardize(deviation, rstd, *at.parameters(), at.mask(), at.variant.activation)._replace(
+        shortcut=at.load_if_present(at.buffers.shortcut),
+        gate=None if at.variant.gate_first else at.load_if_present(at.buffers.gate),
+    )
+
+
+def _keeps_source(at: Cursor) -> bool:
+    """Whether the gated x waits in y between the passes, which saves an exponential."""
+    return at.variant.gate_first and not at.variant.given and at.is_exact(at.buffers.y)
 
 
 @sweep(needs=lambda buffers: buffers.residual)
@@ -43,7 +53,10 @@ def _add(at: Cursor) -> None:
 @sweep(needs=lambda buffers: buffers.x)
 def _sum(at: Cursor, around: Pivot[Vector]) -> MomentSums[Vector | None]:
     at.prefetch(at.plan.sum_prefetch, at.buffers.x)
-    deviation = _input(at) - around.pivot if at.variant.center else _input(at)
+    x = source(at)
+    if _keeps_source(at):
+        at.store(at.buffers.y, x, read_again=True)
+    deviation = x - around.pivot if at.variant.center else x
     mask, member = at.mask(), None
     if mask is not None:
         deviation, member = where(mask, deviation, 0), where(mask, ones_like(deviation), 0)
@@ -52,8 +65,10 @@ def _sum(at: Cursor, around: Pivot[Vector]) -> MomentSums[Vector | None]:
 
 @sweep(needs=lambda buffers: buffers.y)
 def _write(at: Cursor, by: Standardization[Vector]) -> None:
-    at.prefetch(at.plan.write_prefetch, at.buffers.x, at.buffers.residual)
-    at.store(at.buffers.y, element(at, by.mean, by.remainder, by.rstd).output())
+    buffers = at.buffers
+    at.prefetch(at.plan.write_prefetch, buffers.x, buffers.residual, buffers.shortcut, buffers.gate)
+    x = at.load(buffers.y) if _keeps_source(at) else source(at)
+    at.store(buffers.y, element(at, x, by.mean, by.remainder, by.rstd).output(), read_again=_keeps_source(at))
 
 
 @inlined

@@ -57,7 +57,7 @@ class Plan(NamedTuple):
     sum_prefetch: int  # how many elements ahead the first pass prefetches
     write_prefetch: int  # and the second
     streaming: int  # whether the large result bypasses the caches
-    huge_bytes: int  # how much of the large result to ask huge pages for
+    huge_bytes: int  # how much of each large result to ask huge pages for
 
     # The mask's strides.
     mask_sample: int

@@ -11,7 +11,6 @@ T = TypeVar("T")
 class Buffers(NamedTuple, Generic[T]):
     """Something for each array that a kernel can read or write: the array, its dtype, or a pointer to it."""
 
-    # A call has at most one of these two, and it is the first of its results.
     y: T
     dx: T
 
@@ -20,6 +19,10 @@ class Buffers(NamedTuple, Generic[T]):
     residual: T
     summed: T
     d_summed: T
+    shortcut: T
+    d_shortcut: T
+    gate: T
+    d_gate: T
     mask: T
     epsilon: T
     scale: T
@@ -52,6 +55,7 @@ class Variant(NamedTuple):
     center: bool = False
     given: bool = False
     activation: ActivationName | None = None
+    gate_first: bool = False
     mask_by_lane: bool = False  # Whether the mask differs between the lanes of a vector.
     window: tuple[int, int] = (0, 0)  # Local response norm spans these many channels below and above.
     operands: Buffers[str | None] = no_buffers()  # These two hold the dtype of each buffer that the call has.

@@ -29,6 +29,8 @@ class _Call(NamedTuple):
             raise Unsupported("the GPU kernels need JAX 0.11.2 or later")
         if inputs.mask is not None or spec.given or spec.dtype is None:
             raise Unsupported("the GPU kernels take no mask, and only statistics of their own")
+        if inputs.shortcut is not None or inputs.gate is not None:
+            raise Unsupported("the GPU kernels take no shortcut or gate")
         if not {x.dtype.name, spec.dtype.name} <= {"float32", "bfloat16", "float16"}:
             raise Unsupported("the GPU kernels take float32, bfloat16 and float16")
         layout = Layout.of(spec, inputs)

@@ -23,7 +23,7 @@ from jaxnorm._kernels.xla import general
 from jaxnorm._kernels.xla.general import Strategy
 from jaxnorm._kernels.xla.gpu import rows_in_a_block
 from jaxnorm._math import norm
-from jaxnorm._math.elementwise import Element, is_live, standardize
+from jaxnorm._math.elementwise import Element, gated, is_live, standardize
 from jaxnorm._math.operands import BackwardInputs, InputGradients, Inputs, Outputs, Saved, Spec
 from jaxnorm._math.pivot import pivot_of
 from jaxnorm._math.statistics import reciprocal_std
@@ -83,6 +83,10 @@ def _coarse(mean: Array) -> Array:
 
 
 def _element(spec: Spec, operands: Inputs | Saved, x: Array) -> Element[Array]:
+    return norm.joined(_standardized(spec, operands, norm.source_of(spec, x, operands.gate)), spec, operands)
+
+
+def _standardized(spec: Spec, operands: Inputs | Saved, x: Array) -> Element[Array]:
     """x̂ from x alone. The second mean takes out what rounding left of the first."""
     mask, epsilon, deviation = operands.mask, operands.epsilon, widen(x)
     assert epsilon is not None
@@ -111,8 +115,8 @@ def _forward(spec: Spec, inputs: Inputs, strategy: Strategy) -> Outputs:
 
 def _read_again(operands: BackwardInputs, sums: Out) -> tuple[BackwardInputs, Out]:
     """x and dy as new values to XLA, once `sums` are known. It would otherwise store what two passes have in common."""
-    x, dy, sums = lax.optimization_barrier((operands.saved.x, operands.dy, sums))
-    return operands._replace(saved=operands.saved._replace(x=x), dy=dy), sums
+    x, gate, dy, sums = lax.optimization_barrier((operands.saved.x, operands.saved.gate, operands.dy, sums))
+    return operands._replace(saved=operands.saved._replace(x=x, gate=gate), dy=dy), sums
 
 
 def _backward_from_sums(spec: Spec, operands: BackwardInputs, strategy: Strategy) -> InputGradients:
@@ -120,10 +124,13 @@ def _backward_from_sums(spec: Spec, operands: BackwardInputs, strategy: Strategy
 
     With d = x − pivot, Σ g · x̂ is (Σ g · d − mean(d) · Σ g) / σ, so it need not wait for the statistics.
     """
-    x, epsilon, scale, mask = operands.saved.x, operands.saved.epsilon, operands.saved.scale, operands.saved.mask
+    epsilon, scale, mask, gate = operands.saved.epsilon, operands.saved.scale, operands.saved.mask, operands.saved.gate
+    x, dz = norm.source_of(spec, operands.saved.x, gate), widen(operands.dy)
+    if gate is not None and not spec.gate_first:
+        dz = gated(dz, gate.astype(dz.dtype))
     assert epsilon is not None
     pivot = pivot_of(x, spec.axes, mask, may_slice=not strategy.partitioned) if spec.center else None
-    deviation, g = general.centred_on(x, pivot), widen(operands.dy) * (1 if scale is None else scale)
+    deviation, g = general.centred_on(x, pivot), dz * (1 if scale is None else scale)
     live = None if mask is None else is_live(deviation, mask)
     moments = means(general.moment_terms(deviation, spec.center, mask), spec.axes, mask)
     gradients = sum_each([inside(term, live) for term in [g * deviation] + ([g] if spec.center else [])], spec.axes)
@@ -146,19 +153,21 @@ def _backward_in_registers(spec: Spec, operands: BackwardInputs, strategy: Strat
     g = element.dx_hat(element.dz(widen(operands.dy)))
     sum_g, sum_g_x_hat = sum_each([g, g * element.x_hat], spec.axes)
     uncounted = operands._replace(saved=saved._replace(statistics=saved.statistics._replace(count=None)))
-    dx = norm.input_gradient(spec, uncounted, element, norm.SetSums(sum_g if spec.center else None, sum_g_x_hat))
+    found = norm.input_gradients(spec, uncounted, element, norm.SetSums(sum_g if spec.center else None, sum_g_x_hat))
 
     operands, _ = _read_again(operands, None)
-    statistics = strategy.measure(operands.saved.x, spec.axes, saved.mask, spec.center)
+    statistics = strategy.measure(
+        norm.source_of(spec, operands.saved.x, operands.saved.gate), spec.axes, saved.mask, spec.center
+    )
     operands = operands._replace(saved=operands.saved._replace(statistics=statistics))
-    return general.parameter_gradients(spec, operands, strategy.by_parameter)._replace(x=dx)
+    return norm.plus(found, general.parameter_gradients(spec, operands, strategy.by_parameter))
 
 
 def _backward(spec: Spec, operands: BackwardInputs, strategy: Strategy) -> InputGradients:
     """From sums it moves 5 times x. In registers it moves 6 times x, or 3 times without γ and β."""
     # The barrier keeps XLA from reusing the forward pass's sums, which would then be further results of its kernel.
-    x, mask = lax.optimization_barrier((operands.saved.x, operands.saved.mask))
-    saved, rows = operands.saved._replace(x=x, mask=mask), x.size // x.shape[-1]
+    x, mask, gate = lax.optimization_barrier((operands.saved.x, operands.saved.mask, operands.saved.gate))
+    saved, rows = operands.saved._replace(x=x, mask=mask, gate=gate), x.size // x.shape[-1]
     operands = operands._replace(saved=saved)
     has_parameters = saved.scale is not None or saved.bias is not None
     in_blocks = not isinstance(rows, int) or rows_in_a_block(rows) is not None

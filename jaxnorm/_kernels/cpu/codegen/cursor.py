@@ -72,6 +72,13 @@ class Cursor:
         """From a buffer of x's shape."""
         return self.frame.read(_present(buffer), self.offset, True, self.valid)
 
+    def load_if_present(self, buffer: Buffer | None) -> Vector | None:
+        return None if buffer is None else self.load(buffer)
+
+    def is_exact(self, buffer: Buffer | None) -> bool:
+        """Whether the call has this buffer, and a value can wait in it without being rounded."""
+        return buffer is not None and buffer.element == self.frame.real
+
     def store(self, buffer: Buffer | None, value: Vector, read_again: bool = False) -> None:
         """To a result of x's shape; past the caches if it is large, unless the kernel also reads it."""
         buffer = _present(buffer)

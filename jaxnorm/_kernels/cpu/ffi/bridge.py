@@ -219,7 +219,8 @@ def handler(frame_address: int) -> int:
     _copy_call(frame, plan_address, address)
     if plan.huge_bytes:
         # A large result is fresh memory, whose faults on small pages cost more than the kernel.
-        ask_for_huge_pages(job.buffers[frame.args.size], plan.huge_bytes)
+        for i in range(frame.rets.size):
+            ask_for_huge_pages(job.buffers[frame.args.size + i], plan.huge_bytes)
     job.kernel, job.scratch = kernel, (address + _JOB_SIZE + _CACHE_LINE - 1) & -_CACHE_LINE
     job.split, job.batch = split, max(units // (16 * threads), 1)
     job.tickets = units * (2 * parts + 1) if split else (units + job.batch - 1) // job.batch
