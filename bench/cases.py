@@ -8,6 +8,7 @@ def three_sizes(shape):
     return (2, *[3] * (len(shape) - 2), 64), shape, (10 * shape[0], *shape[1:])
 
 
+LARGE = 1e6  # From this many bytes of input on, a case counts in the summary.
 BF16 = "bfloat16"
 CPU = [
     Case("layer", (64, 256)),
@@ -43,6 +44,14 @@ CPU = [
     Case("group", (8, 32, 32, 256), BF16, activation="silu"),
     Case("group", (2048, 512)),
     Case("instance", (48, 7, 7, 250)),
+    # Short sets
+    Case("layer", (170000, 2)),
+    Case("layer", (300, 211, 6)),
+    Case("rms", (70000, 8)),
+    Case("group", (5000, 160)),
+    Case("batch", (3, 150000)),
+    Case("instance", (300, 2, 2, 384)),
+    Case("instance", (300, 384, 2, 3), first=True),
     # Tiny
     Case("layer", (1, 8)),
     Case("rms", (4, 128)),
@@ -51,7 +60,8 @@ CPU = [
     Case("instance", (2, 8, 8, 4)),
     # Fixed statistics
     Case("batch", (32, 28, 28, 64), inference=True),
-    Case("batch", (1, 64, 56, 56), first=True, inference=True),
+    Case("batch", (3000, 700), inference=True),
+    Case("batch", (6, 64, 56, 56), first=True, inference=True),
 ]
 
 # For the XLA path, beside the five usual ones.

@@ -2,10 +2,14 @@
 
 from functools import partial
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 import jaxnorm as jn
+import jaxnorm.linen
+import jaxnorm.nnx
 from bench.cases import three_sizes
 from bench.measure import compare, record
 from jaxnorm._timing import race, training_step
@@ -19,13 +23,6 @@ def _standardize(x, axis=AXES):
 
 def _rms(x):
     return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)
-
-
-def _spectral(kernel, u):
-    matrix = kernel.reshape(-1, len(u))
-    v = (v := matrix @ u) * jax.lax.rsqrt(v @ v + 1e-12)
-    u, v = jax.lax.stop_gradient(((u := v @ matrix) * jax.lax.rsqrt(u @ u + 1e-12), v))
-    return kernel / (v @ matrix @ u)
 
 
 def fit_and_apply(fit):
@@ -48,7 +45,6 @@ TRAINED = {
     "unit_norm": (jn.unit_norm, lambda x: x / jnp.maximum(jnp.linalg.norm(x, axis=-1, keepdims=True), 1e-12)),
     "weight_standardization": (jn.weight_standardization, _standardize),
     "weight_norm": (jn.weight_norm, lambda x: x * jax.lax.rsqrt(jnp.sum(x * x, AXES) + 1e-12)),
-    "spectral_norm": (lambda x: jn.spectral_norm(x, x[0, 0])[0], lambda x: _spectral(x, x[0, 0])),
 }
 FITTED = {
     "zscore": (fit_and_apply(jn.scalers.zscore), lambda x: (x - jnp.nanmean(x, AXES)) / jnp.nanstd(x, AXES)),
@@ -74,3 +70,37 @@ def features(wanted):
                 else:
                     steps = {k: training_step(f) for k, f in functions.items()}
                     yield record(case, "jit step", compare(steps, pair[0](x), x, seconds=0.3))
+
+
+class _PlainNnx(nnx.Module):
+    def __init__(self, mean, std):
+        self.mean, self.std = nnx.Variable(mean), nnx.Variable(std)
+
+    def __call__(self, x):
+        return (x - self.mean[...]) / self.std[...]
+
+
+class _PlainLinen(nn.Module):
+    def __call__(self, x):
+        return (x - self.get_variable("scalers", "mean")) / self.get_variable("scalers", "std")
+
+
+def scale_layers(wanted):
+    """A `Scale` layer with a z-score, against a layer that holds a mean and a deviation."""
+    for shape in (1, 17), (256, 48), (20000, 200):
+        if not wanted(case := f"Scale {'×'.join(map(str, shape))}"):
+            continue
+        x, data = (jax.random.normal(jax.random.key(0), (rows, shape[1])) for rows in (shape[0], 500))
+        scaler, plain = jn.scalers.zscore(data), {"mean": data.mean(0), "std": data.std(0)}
+        modules = {"jaxnorm": jaxnorm.linen.Scale(scaler), "jax.numpy": _PlainLinen()}
+        variables = {"jaxnorm": modules["jaxnorm"].init(jax.random.key(0), x), "jax.numpy": {"scalers": plain}}
+        layers = {"jaxnorm": jaxnorm.nnx.Scale(scaler), "jax.numpy": _PlainNnx(**plain)}
+        for what, calls in {
+            "nnx, eager": {name: partial(layer, x) for name, layer in layers.items()},
+            "nnx, jit": {name: partial(nnx.jit(type(layer).__call__), layer, x) for name, layer in layers.items()},
+            "linen, eager": {name: partial(module.apply, variables[name], x) for name, module in modules.items()},
+            "linen, jit": {
+                name: partial(jax.jit(module.apply), variables[name], x) for name, module in modules.items()
+            },
+        }.items():
+            yield record(case, what, race(calls, 0.3))

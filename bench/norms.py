@@ -16,7 +16,7 @@ import jaxnorm.linen
 import jaxnorm.nnx
 from bench import cases
 from bench.cases import Case
-from bench.contenders import flat, floor_forward, floor_step, with_implementation
+from bench.contenders import with_implementation
 from bench.measure import compare, on_cpu, record
 from jaxnorm._commands.contenders import arrays, layer_options, linen_forward
 from jaxnorm._timing import race, training_step
@@ -40,16 +40,13 @@ def _steps(forwards):
 
 
 def norms(wanted):
-    """Forward and step, against Flax and the floor."""
+    """Forward and step, against Flax."""
     for case in filter(wanted, cases.CPU if on_cpu() else cases.ACCELERATOR):
         dy, *args = arrays(case)
         forwards = _forwards(case)
-        for what, functions, floor, inputs in (
-            ("forward", forwards, floor_forward, args),
-            ("step", _steps(forwards), floor_step, (dy, *args)),
-        ):
-            times = compare(functions | {"floor": floor}, *inputs, floor=[flat(a) for a in inputs[:-2]])
-            if on_cpu():  # as PyTorch is timed: with no other contender in between to empty the caches
+        for what, functions, inputs in (("forward", forwards, args), ("step", _steps(forwards), (dy, *args))):
+            times = compare(functions, *inputs, seconds=0.5)
+            if on_cpu():  # PyTorch and the floor are timed so, with no contender in between to empty the caches.
                 times |= compare({"alone": functions["jaxnorm"]}, *inputs, seconds=0.3)
             yield record(case, what, times, input_bytes=case.bytes, traffic=case.floor(what))
 

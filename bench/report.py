@@ -1,7 +1,8 @@
 """Tables and a plot from the recorded rows."""
 
-import re
 import statistics
+
+from bench.cases import LARGE
 
 
 def _format(value, unit):
@@ -15,13 +16,14 @@ def _format(value, unit):
 
 
 def ratios(row):
-    """How many times faster jaxnorm is than each peer; PyTorch counts in its better form."""
+    """How many times faster jaxnorm is than each peer. All tables and the plot take their figures from here."""
     values = dict(row["values"])
     if "jaxnorm" not in values or row["unit"] == "error":
         return {}
     ours, torch = values.pop("jaxnorm"), [values.pop(name) for name in ("torch", "torch.compile") if name in values]
     alone = values.pop("alone", ours)
-    return {name: value / ours for name, value in values.items()} | ({"PyTorch": min(torch) / alone} if torch else {})
+    values |= {"PyTorch": min(torch)} if torch else {}
+    return {name: value / (alone if name in ("PyTorch", "floor") else ours) for name, value in values.items()}
 
 
 def line(row):
@@ -46,36 +48,59 @@ def _table(rows):
     return markdown_table(["Case", "What", *names, *(f"{peer} / jaxnorm" for peer in peers), *["GB/s"] * traffic], body)
 
 
-def _summary(rows):
-    """Over the five norms in training, on inputs of 1 MB or more."""
-    large = [row for row in rows if row.get("input_bytes", 0) >= 1e6 and not re.search("inference|local", row["case"])]
+def _spread(values):
+    return [f"{f(values):.2f}" for f in (statistics.geometric_mean, min, max)]
+
+
+def _summary_of_norms(rows):
+    large = [row for row in rows if row["input_bytes"] >= LARGE and not row["case"].startswith("local")]
     body = []
     for what in ("forward", "step"):
         found = [ratios(row) for row in large if row["what"] == what]
         for peer in dict.fromkeys(name for row in found for name in row):
-            values = [row[peer] for row in found if peer in row]
-            body.append([what, peer, *(f"{f(values):.2f}" for f in (statistics.geometric_mean, min, max))])
-    return markdown_table(["Inputs of 1 MB or more", "Peer / jaxnorm", "Geometric mean", "Lowest", "Highest"], body)
+            body.append([what, peer, *_spread([row[peer] for row in found if peer in row])])
+    header = ["The five norms, on 1 MB or more", "Peer / jaxnorm", "Geometric mean", "Lowest", "Highest"]
+    return markdown_table(header, body)
+
+
+def _models(rows):
+    """Each contender's speed against Flax's, and how much of the time that Flax's norms cost it saves."""
+    names, summary = ["jaxnorm", "fused", "no norm"], []
+    for what in dict.fromkeys(row["what"] for row in rows):
+        times = [row["values"] for row in rows if row["what"] == what]
+        speeds = {name: [own["flax"] / own[name] for own in times] for name in names}
+        saved = {name: sum(1 - 1 / speed for speed in speeds[name]) for name in names}
+        for name in names:  # A share of a cost that is within the noise would mean nothing.
+            share = f"{saved[name] / saved['no norm']:.0%}" if saved["no norm"] > 0.03 * len(times) else ""
+            summary.append([what, name, *_spread(speeds[name]), share])
+    body = [
+        [row["case"], row["what"], _format(row["values"]["flax"], "s")]
+        + [f"{row['values']['flax'] / row['values'][name]:.2f}" for name in names]
+        for row in rows
+    ]
+    header = ["What", "Speed against Flax", "Geometric mean", "Lowest", "Highest", "Share of the norms' cost saved"]
+    return [markdown_table(header, summary), markdown_table(["Model", "What", "Flax", *names], body)]
 
 
 def markdown(results):
     parts = ["# Benchmark results", "; ".join(f"{key} {value}" for key, value in results["machine"].items()) + "."]
     parts.append("A ratio above 1 means that jaxnorm is ahead. The floor's ratio is the share of it that is reached.")
-    parts[-1] += ' On a CPU, the ratio to PyTorch uses "alone", which is jaxnorm timed as PyTorch is.'
+    parts[-1] += ' On a CPU, the ratios to PyTorch and the floor use "alone", which is jaxnorm timed as they are.'
     for suite, rows in results["suites"].items():
-        parts += [f"## {suite}", *([_summary(rows)] if suite == "norms" else []), _table(rows)]
+        summary = [_summary_of_norms(rows)] if suite == "norms" else []
+        parts += [f"## {suite}", *(_models(rows) if suite == "models" else [*summary, _table(rows)])]
     return "\n\n".join(parts) + "\n"
 
 
 def plot(results, path):
-    """Each case's step, as a multiple of Flax's speed."""
+    """Each case's step, as each peer's time over jaxnorm's."""
     from matplotlib.figure import Figure
 
     rows = [row for row in results["suites"]["norms"] if row["what"] == "step"]
     figure = Figure(figsize=(8.5, 1.6 + 0.24 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for name, marker in {"floor": "|", "torch": "s", "torch.compile": "^", "jaxnorm": "o"}.items():
-        points = [(r["values"]["flax"] / r["values"][name], i) for i, r in enumerate(rows) if name in r["values"]]
+    for name, marker in {"flax": "o", "PyTorch": "s", "floor": "|"}.items():
+        points = [(ratios(row)[name], i) for i, row in enumerate(rows) if name in ratios(row)]
         if points:
             axes.scatter(*zip(*points, strict=True), marker=marker, label=name, zorder=2)
     axes.axvline(1, color="gray")
@@ -83,7 +108,7 @@ def plot(results, path):
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.set(
-        xlabel="Speed of forward + backward, against Flax", ylim=(len(rows), -1), title=results["machine"]["device"]
+        xlabel="Time of forward + backward, over jaxnorm's", ylim=(len(rows), -1), title=results["machine"]["device"]
     )
     axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=5)

@@ -15,12 +15,15 @@ from pathlib import Path
 from bench import report
 
 SUITES = {
+    "models": "models",
     "norms": "norms",
     "pytorch": "pytorch",
-    "models": "models",
+    "floor": "floor",
+    "forms": "forms",
     "interfaces": "norms",
     "transformed": "norms",
     "features": "features",
+    "scale_layers": "features",
     "accuracy": "accuracy",
     "sharded": "norms",
     "formula": "norms",
@@ -30,7 +33,7 @@ SUITES = {
     "startup": "startup",
     "scalers": "scalers",
 }
-# Without these, glibc maps every large result anew, and its page faults swamp the work.
+# With these, glibc no longer maps a large result anew, which takes its page faults out of all times.
 REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_ARENA_MAX": "1"}
 
 
@@ -66,21 +69,21 @@ def main():
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=[s for s in SUITES if s != "folding"])
     parser.add_argument("--cases", default="", metavar="REGEX", help="only cases whose name matches")
     parser.add_argument("--out", type=Path, default=Path("bench/out"))
-    parser.add_argument("--default-malloc", action="store_true", help="leave the allocator as it is")
+    parser.add_argument("--reuse-memory", action="store_true", help="set the allocator to keep what is freed")
     args = parser.parse_args()
-    os.environ.update({} if args.default_malloc else REUSE_MEMORY)
+    os.environ.update(REUSE_MEMORY if args.reuse_memory else {})
     args.out.mkdir(parents=True, exist_ok=True)
 
     suites = {}
     results = {"machine": in_new_process(machine), "suites": suites}
-    results["machine"]["allocator"] = "as it is" if args.default_malloc else "set to reuse memory"
+    results["machine"]["allocator"] = "set to reuse memory" if args.reuse_memory else "the default"
     for number, name in enumerate(sorted(args.suites, key=list(SUITES).index), 1):
         print(f"[{number}/{len(args.suites)}] {name}", flush=True)
         if name == "pytorch" and not importlib.util.find_spec("torch"):
             print('  skipped: PyTorch is missing; pip install ".[torch]"')
             continue
         rows = in_new_process(run_suite, name, args.cases)
-        if name == "pytorch" and "norms" in suites:
+        if name in ("pytorch", "floor") and "norms" in suites:
             theirs = {(row["case"], row["what"]): row["values"] for row in rows}
             for row in suites["norms"]:
                 row["values"] |= theirs.get((row["case"], row["what"]), {})

@@ -13,6 +13,7 @@ from jaxnorm._functions.local_response import local_response_norm
 from jaxnorm._functions.moments import Moments, moments
 from jaxnorm._functions.normalize import normalize
 from jaxnorm._functions.presets import add_layer_norm, add_rms_norm, group_norm, instance_norm, layer_norm, rms_norm
+from jaxnorm._functions.segments import segment_norm
 from jaxnorm._functions.spectral import spectral_norm
 from jaxnorm._functions.unit import unit_norm
 from jaxnorm._functions.weights import weight_norm, weight_standardization
@@ -48,6 +49,7 @@ __all__ = [
     "normalize",
     "rms_norm",
     "scalers",
+    "segment_norm",
     "spectral_norm",
     "unit_norm",
     "use_implementation",

@@ -15,22 +15,24 @@ from jax.typing import DTypeLike
 
 from jaxnorm._arrays.axes import Axis, others
 from jaxnorm._arrays.checks import Checks, numeric
-from jaxnorm._arrays.compiled import NonNegative, compiled
+from jaxnorm._arrays.compiled import Ids, NonNegative, compiled
 from jaxnorm._arrays.dtypes import floating, widen
 from jaxnorm._arrays.inputs import Data
 from jaxnorm._arrays.sharding import left_to_xla
 from jaxnorm._functions.batch import given_statistics
-from jaxnorm._functions.gradients import Gradients, gradients_of
+from jaxnorm._functions.gradients import Gradients, as_passed, gradients_of
 from jaxnorm._functions.local_response import window_of
 from jaxnorm._functions.moments import Moments
 from jaxnorm._functions.normalize import Options, Sets
 from jaxnorm._functions.presets import group_sets
+from jaxnorm._functions.segments import prepare_segments
 from jaxnorm._functions.spectral import estimate
 from jaxnorm._functions.unit import vector_axes
 from jaxnorm._math import local_response, spectral, unit
 from jaxnorm._math.activations import ActivationName
 from jaxnorm._math.collectives import IndexGroups
 from jaxnorm._math.inverse_root import inverse_root_derivative
+from jaxnorm._primitives.segments import backward_formula
 
 __all__ = [
     "Gradients",
@@ -45,6 +47,7 @@ __all__ = [
     "inverse_root",
     "local_response_norm",
     "normalize",
+    "segment_norm",
     "spectral_norm",
     "unit_norm",
 ]
@@ -148,6 +151,32 @@ def batch_norm_inference(
     options = Options(epsilon, mask, axis_name, axis_index_groups, activation, dtype, shortcut)
     sets = Sets(others(check.rank, features), features)
     return gradients_of(dy, x, sets, scale, bias, options, given_statistics(check, features, stats))
+
+
+@compiled
+def segment_norm(
+    dy: Data,
+    x: Data,
+    segment_ids: Ids,
+    scale: Data | None = None,
+    bias: Data | None = None,
+    *,
+    num_segments: int,
+    center: bool = True,
+    epsilon: NonNegative = 1e-6,
+    mask: Data | None = None,
+    activation: ActivationName | None = None,
+    dtype: DTypeLike | None = None,
+    shortcut: Data | None = None,
+) -> Gradients:
+    """The gradients of `jaxnorm.segment_norm`: those of `normalize`, with the means taken over each segment.
+
+    A row of padding gets 0, and adds only to ∂ℓ/∂β.
+    """
+    options = Options(epsilon, mask, activation=activation, dtype=dtype, shortcut=shortcut)
+    spec, at = prepare_segments(x, segment_ids, scale, bias, num_segments, center, options)
+    found = backward_formula(spec, at, Checks.of(x).same_shape(dy, "dy").reshape(at.inputs.x.shape))
+    return as_passed(found, x, scale, bias, options)
 
 
 @compiled

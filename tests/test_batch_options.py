@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
+import jaxnorm as jn
 import jaxnorm.linen
 import jaxnorm.nnx
 from tests.oracle import assert_close, normal, plain
@@ -93,3 +95,32 @@ def test_porting_errors():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("api", ["nnx", "linen"])
+def test_renormalization_is_plain_batch_norm_during_its_warm_up(api):
+    x, options = 3 + 2 * normal(16, 4), {"renorm": True, "renorm_warmup": 2, "use_running_average": False}
+    if api == "nnx":
+        layer = jaxnorm.nnx.BatchNorm(4, rngs=nnx.Rngs(0), **options)
+        layer(x, True), layer(x, update_stats=False)  # Neither is a training step.
+        outputs, step = [nnx.jit(lambda layer: layer(x))(layer) for _ in range(3)], layer.step[...]
+    else:
+        layer, outputs = jaxnorm.linen.BatchNorm(**options), []
+        variables = layer.init(jax.random.key(0), x)
+        for _ in range(3):
+            y, updated = layer.apply(variables, x, mutable="batch_stats")
+            variables, outputs = variables | updated, [*outputs, y]
+        step = variables["batch_stats"]["step"]
+    uncorrected, batch = jn.batch_norm(x)
+    running = jn.Moments(np.zeros(4), np.ones(4)).update(batch, 0.99).update(batch, 0.99)
+    assert_close(outputs, [uncorrected, uncorrected, jn.batch_norm(x, renorm=True, running=running)[0]])
+    assert step == 2
+    assert abs(outputs[2] - uncorrected).max() > 1
+
+
+def test_a_warm_up_needs_renormalization_and_a_step():
+    x, running = normal(8, 2), jn.Moments(np.zeros(2), np.ones(2))
+    with pytest.raises(ValueError, match="Pass renorm=True too"):
+        jn.batch_norm(x, renorm_warmup=5, step=0)
+    with pytest.raises(ValueError, match="needs `step`"):
+        jn.batch_norm(x, renorm=True, running=running, renorm_warmup=5)

@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 STORED = Path(__file__).parents[2] / "docs/results/h100"
-SUITES = ["layers", "blocks", "kernels"]
+SUITES = ["layers", "blocks", "forms", "kernels"]
 _ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "MOSAIC_GPU_DUMP_PTXAS": "1"}
 
 
@@ -31,6 +31,7 @@ def main():
         for name, run, listed in (
             ("layers", suite.default_path, cases.LAYERS),
             ("blocks", suite.default_path, cases.BLOCKS),
+            ("forms", suite.default_path, cases.FORMS),
             ("kernels", suite.row_kernels, cases.KERNELS),
         ):
             wanted = [case for case in listed if name in args.suites and re.search(args.cases, str(case))]

@@ -9,6 +9,7 @@ import jax
 from bench import networks
 from bench.cases import BF16, Case
 from bench.contenders import Program
+from bench.forms import Form
 from bench.networks import Layers, Network
 
 F16 = "float16"
@@ -58,6 +59,17 @@ LAYERS = [
     Case("group", (16384, 1024), BF16),
     Case("instance", (128, 14, 14, 512), BF16),
     Case("instance", (256, 7, 7, 512), BF16),
+]
+
+FORMS = [
+    Form("batch + shortcut + relu", (128, 28, 28, 512), BF16),
+    Form("rms, gate after", (8, 2048, 4096), BF16),
+    Form("rms, gate first", (8, 2048, 4096), BF16),
+    Form("grouped rms", (8, 2048, 4096), BF16),
+    Form("grouped rms, gate first", (8, 2048, 4096), BF16),
+    Form("segment", (500000, 128)),
+    Form("renorm", (128, 28, 28, 512), BF16),
+    Form("spectral", (3, 3, 1024, 1024)),
 ]
 
 KERNELS = [

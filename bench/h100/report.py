@@ -39,10 +39,13 @@ def markdown(results):
         f"JAX {results['jax']}, Flax {results['flax']}. Nothing here was run: these are bytes, and not times. "
         "[The method](../../accelerators.md#how-traffic-is-counted) says what they leave out.",
         "The columns jaxnorm and Flax give a layer's traffic as a multiple of the floor. "
-        "Kernels and temporary memory are given for jaxnorm, then Flax.",
+        "Kernels and temporary memory are given for jaxnorm, then Flax. "
+        "For the forms that Flax lacks, plain `jax.numpy` stands in its column.",
     ]
-    for name, table in (("layers", _comparison), ("blocks", _comparison), ("kernels", _kernel_table)):
-        parts += [f"## {name.capitalize()}", table(suites[name])] if suites.get(name) else []
+    for name, rows in suites.items():
+        parts += (
+            [f"## {name.capitalize()}", (_kernel_table if name == "kernels" else _comparison)(rows)] if rows else []
+        )
     return "\n\n".join(parts) + "\n"
 
 

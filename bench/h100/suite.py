@@ -10,24 +10,24 @@ import flax.linen
 import jax.numpy as jnp
 
 import jaxnorm.linen
+from bench.cases import Case
 from bench.contenders import layer_program, with_implementation
-from bench.h100.cases import Block
 from bench.h100.compiler import Cost, compile_for_card
 from jaxnorm._kernels.gpu.cut import cut_for
 
 
 def _program(case, library):
-    return case.program(library) if isinstance(case, Block) else layer_program(case, library)
+    return layer_program(case, library) if isinstance(case, Case) else case.program(library)
 
 
 def default_path(case):
-    """The forward pass and the step, with jaxnorm's defaults and with Flax."""
+    """The forward pass and the step, with jaxnorm's defaults and with Flax. A form's peer is plain `jax.numpy`."""
     ours, theirs = _program(case, jaxnorm.linen).passes(), _program(case, flax.linen).passes()
     return [
         {
             "case": str(case),
             "what": what,
-            "floor": None if isinstance(case, Block) else case.floor(what),
+            "floor": case.floor(what) if isinstance(case, Case) else None,
             "jaxnorm": Cost.of(compile_for_card(*ours[what]))._asdict(),
             "flax": Cost.of(compile_for_card(*theirs[what]))._asdict(),
         }

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxnorm._arrays.errors import bad_value, called_as
-from jaxnorm._arrays.inputs import Data, as_array, as_input
+from jaxnorm._arrays.inputs import Data, as_array, as_ids, as_input
 from jaxnorm._arrays.pieces import Pieces
 from jaxnorm._arrays.sharding import outside_reduced
 
@@ -30,6 +30,9 @@ AtLeastOne: TypeAlias = Annotated[float | Array, _AtLeast(1)]
 
 # An input from which no mean is taken, so the digits that float32 has no room for do not matter.
 Rounded: TypeAlias = Annotated[Data, "rounded"]
+
+# Labels that count from 0.
+Ids: TypeAlias = Annotated[Data, "ids"]
 
 _SIMPLE = frozenset({type(None), bool, int, float, str})
 Reader = Callable[[object, str], object]
@@ -69,6 +72,7 @@ def _readers(function: Callable[..., object]) -> dict[str, Reader]:
         Data: as_input,
         Data | None: as_array,
         Rounded: as_array,
+        Ids: as_ids,
         NonNegative: read_number,
         AtLeastOne: functools.partial(read_number, least=1),
     }
@@ -82,7 +86,7 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
     """
     caller, parameters, readers = function.__name__, inspect.signature(function).parameters.values(), _readers(function)
     positional = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
-    data = {name for name, reader in readers.items() if reader in (as_input, as_array)}
+    data = {name for name, reader in readers.items() if reader in (as_input, as_array, as_ids)}
 
     def run(static: tuple[tuple[str, Hashable], ...], traced: dict[str, object]) -> R:
         with called_as(caller):

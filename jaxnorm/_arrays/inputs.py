@@ -69,6 +69,16 @@ def as_array(value: Data, name: str) -> Array | np.ndarray:
     return array
 
 
+def as_ids(value: Data, name: str) -> Array | np.ndarray:
+    """Whole numbers as int32, with −1 for a gap or a number that does not fit."""
+    array = _read(value, name)
+    if isinstance(array, Array) or array.dtype.kind not in "iuf":
+        return array
+    if array.dtype.kind == "f" and not np.array_equal(array, array.round(), equal_nan=True):
+        return array
+    return np.where((array >= 0) & (array < np.float64(2**31)), array, -1).astype(np.int32)
+
+
 def as_input(value: Data, name: str) -> Array | np.ndarray | Pieces:
     """As `as_array`, but in pieces where JAX would round digits away."""
     array = _read(value, name)

@@ -6,6 +6,7 @@ from jax import Array
 
 from jaxnorm._math.local_response import Linearized, Window
 from jaxnorm._math.operands import BackwardInputs, InputGradients, Inputs, Outputs, Spec
+from jaxnorm._math.segments import SegmentInputs, Segments, SegmentsLinearized
 
 Result = TypeVar("Result")
 
@@ -34,7 +35,7 @@ class Traced(NamedTuple, Generic[Result]):
 
 
 class Backend(Protocol):
-    """An implementation of the passes. A module with these four functions is one.
+    """An implementation of the passes. A module with these functions is one.
 
     Each is traced when a primitive is lowered. It returns what the formula of the same name in `_math`
     returns, with the same shapes and dtypes, or raises `Unsupported`. It is never differentiated or mapped.
@@ -42,5 +43,7 @@ class Backend(Protocol):
 
     def forward(self, spec: Spec, inputs: Inputs, site: Site) -> Traced[Outputs]: ...
     def backward(self, spec: Spec, operands: BackwardInputs, site: Site) -> Traced[InputGradients]: ...
+    def segment_forward(self, spec: Segments, at: SegmentInputs, site: Site) -> Traced[Outputs]: ...
+    def segment_backward(self, spec: Segments, at: SegmentsLinearized, site: Site) -> Traced[InputGradients]: ...
     def local_response_forward(self, window: Window, x: Array, site: Site) -> Traced[Array]: ...
     def local_response_backward(self, window: Window, at: Linearized, site: Site) -> Traced[Array]: ...

@@ -126,6 +126,11 @@ class Layout(NamedTuple):
         """Plain rows, with no parameters."""
         return cls("rows", (count, length), _Parts((), (), (0,), (), (1,)), (), (1,))
 
+    @classmethod
+    def of_columns(cls, rows: int, channels: int) -> "Layout":
+        """Plain columns, each with its own parameters."""
+        return cls("columns", (rows, channels), _Parts((), (0,), (1,), (), ()), (), (1,))
+
     @property
     def view(self) -> View:
         return View(*(size_of(self.shape, axes) for axes in self.parts))

@@ -9,6 +9,7 @@ set, it is at most √(n / 2k) deviations off, and that only if two whole parts 
 """
 
 import random
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,8 @@ from jaxnorm._arrays.dtypes import widen
 from jaxnorm._math.sums import inside, masks_whole_sets, means, rounded
 
 _PARTS = 3
-_GOLDEN = 0x9E3779B1  # Multiplying by this odd number scatters positions evenly over 32 bits, and can be undone.
+_SHORT = 16  # No member of a set of n is more than √n deviations off, so up to this size any will do.
+GOLDEN = 0x9E3779B1  # Multiplying by this odd number scatters positions evenly over 32 bits, and can be undone.
 
 
 def two_pass_pivot(x: Array, axes: Axes, mask: Array | None) -> Array:
@@ -28,6 +30,10 @@ def two_pass_pivot(x: Array, axes: Axes, mask: Array | None) -> Array:
     x = widen(lax.stop_gradient(x))
     first = rounded(*means([inside(x, mask)], axes, mask))
     return first + rounded(*means([inside(x - first, mask)], axes, mask))
+
+
+def first_member(x: Array, axes: Axes) -> Array:
+    return widen(lax.slice(lax.stop_gradient(x), (0,) * x.ndim, collapsed(x.shape, axes)))
 
 
 def _part_size(members: int, most: int = 8) -> int:
@@ -73,18 +79,23 @@ def _from_runs(x: Array) -> Array:
     return _median_of_means(jnp.stack([x[..., start : start + size] for start in starts]), x.ndim)
 
 
-def _member_positions(mask: Array, axes: Axes, count: int) -> list[Array]:
-    """`count` members of each set, as their index on each of `axes`, with the samples on a new first axis.
+def sampled_numbers(number: Array, mask: Array, count: int, highest: Callable[[Array], Array]) -> Array:
+    """The `number` of `count` members of each set, on a new first axis. `highest` takes each set's maximum.
 
     Each sample gives every position a scattered rank, and takes the member with the highest. That is one
-    pass over the mask, however few the members are. An empty set gets some position that is not a member.
+    pass over the mask, however few the members are. An empty set gets an arbitrary number.
     """
+    offsets = np.array(_scattered(2**32, count), np.uint32).reshape(count, *[1] * mask.ndim)
+    ranks = jnp.where(mask[None], number[None] * np.uint32(GOLDEN) + offsets, 0)
+    return (highest(ranks) - offsets) * np.uint32(pow(GOLDEN, -1, 2**32))
+
+
+def _member_positions(mask: Array, axes: Axes, count: int) -> list[Array]:
+    """`count` members of each set, as their index on each of `axes`, with the samples on a new first axis."""
     number = jnp.zeros((1,) * mask.ndim, jnp.uint32)
     for i in axes:
         number = number * np.uint32(mask.shape[i]) + lax.broadcasted_iota(jnp.uint32, mask.shape, i)
-    offsets = np.array(_scattered(2**32, count), np.uint32).reshape(count, *[1] * mask.ndim)
-    ranks = jnp.where(mask[None], number[None] * np.uint32(_GOLDEN) + offsets, 0)
-    number = (ranks.max(tuple(i + 1 for i in axes), keepdims=True) - offsets) * np.uint32(pow(_GOLDEN, -1, 2**32))
+    number = sampled_numbers(number, mask, count, lambda ranks: ranks.max(tuple(i + 1 for i in axes), keepdims=True))
     indices: list[Array] = []
     for i in reversed(axes):
         number, index = jnp.divmod(number, np.uint32(mask.shape[i]))
@@ -124,6 +135,8 @@ def pivot_of(x: Array, axes: Axes, mask: Array | None, may_slice: bool = False) 
         return two_pass_pivot(x, axes, mask)
     if mask is not None and not masks_whole_sets(mask, axes):
         return _from_members(x, axes, mask)
+    if may_slice and size_of(x.shape, axes) <= _SHORT:
+        return first_member(x, axes)
     if may_slice and axes == (x.ndim - 1,) and x.shape[-1] <= 2048:
         return _from_runs(x)
     return _from_positions(x, axes)

@@ -63,5 +63,5 @@ def reciprocal_std(var: Array, epsilon: Array | float, count: Array | None = Non
 
 def running_average(old: Array, new: Array, rate: float | Array, usable: Array) -> Array:
     """`rate` is 1 − momentum, the weight of the new value."""
-    old = widen(old)
+    old = widen(jnp.asarray(old))
     return jnp.where(usable, (1 - rate) * old + rate * lax.stop_gradient(new), old)

@@ -26,7 +26,7 @@ from jaxnorm._primitives.site import PLATFORMS, site_of
 
 
 class Static(Protocol):
-    """The static part of a pass: a `Spec` or a `Window`."""
+    """The static part of a pass: a `Spec`, `Segments` or a `Window`."""
 
     @property
     def axes(self) -> Axes: ...

@@ -192,7 +192,7 @@ class RMSNorm(Ported, GatedNorm, nnx.RMSNorm):
         )
         self.activation, self.zero_centered, self.gate_first = activation, zero_centered, gate_first
         if use_bias:
-            self.bias = nnx.Param(bias_init(rngs.params(), (num_features,), param_dtype), **bias_metadata)
+            self.bias = nnx.Param(bias_init(rngs.params(), (num_features,), param_dtype), **bias_metadata)  # type: ignore[arg-type]
             self._adds_bias = True
 
     @overload

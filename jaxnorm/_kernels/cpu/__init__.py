@@ -1,127 +1,71 @@
 """The CPU back end: Numba kernels behind XLA's foreign function interface."""
 
 import math
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, ShapeDtypeStruct
+from jax import Array
 
-from jaxnorm._arrays.axes import collapsed
 from jaxnorm._arrays.dtypes import wide_dtype
 from jaxnorm._kernels.backend import Site, Traced, Unsupported
-from jaxnorm._kernels.cpu import build, local_response, scratch
-from jaxnorm._kernels.cpu.plan import Plan, plan
-from jaxnorm._kernels.cpu.variant import Buffers, Variant, no_buffers
+from jaxnorm._kernels.cpu import build, division, launch, local_response
+from jaxnorm._kernels.cpu.launch import NO_ARRAYS, NO_SHAPES, Arrays, like
+from jaxnorm._kernels.cpu.launch_short import ShortSets
+from jaxnorm._kernels.cpu.plan import plan
+from jaxnorm._kernels.cpu.variant import Variant
 from jaxnorm._kernels.layout import Layout
 from jaxnorm._math import norm
 from jaxnorm._math.local_response import Linearized, Window
-from jaxnorm._math.operands import BackwardInputs, InputGradients, Inputs, Outputs, Saved, Spec, Statistics
-
-Arrays = Buffers[Array | None]
-Shapes = Buffers[ShapeDtypeStruct | None]
-_NO_ARRAYS: Arrays = no_buffers()
-_NO_SHAPES: Shapes = no_buffers()
+from jaxnorm._math.operands import BackwardInputs, InputGradients, Inputs, Outputs, Saved, Spec
+from jaxnorm._math.segments import SegmentInputs, Segments, SegmentsLinearized
 
 
-def _call(variant: Variant, cuts: Plan, operands: Arrays, results: Shapes) -> Arrays:
-    operand_dtypes, result_dtypes = jax.tree.map(lambda a: a.dtype.name, (operands, results))
-    kernel = build.load(variant._replace(operands=operand_dtypes, results=result_dtypes))
-    has_large_result = results.y is not None or results.dx is not None
-    cuts = cuts._replace(kernel=kernel, huge_bytes=cuts.huge_bytes if has_large_result else 0)
-    shapes, tree = jax.tree.flatten(results)
-    return jax.tree.unflatten(
-        tree, jax.ffi.ffi_call(build.TARGET, shapes)(*jax.tree.leaves(operands), plan=np.array(cuts, np.int64))
-    )
-
-
-def _like(array: Array | None, dtype: np.dtype | None = None) -> ShapeDtypeStruct | None:
-    return None if array is None else ShapeDtypeStruct(array.shape, dtype or array.dtype)
-
-
-def _joining_dtypes(operands: Inputs | Saved) -> list[np.dtype]:
-    return [a.dtype for a in (operands.shortcut, operands.gate) if a is not None]
-
-
-def _operands(layout: Layout, inputs: Inputs | Saved) -> Arrays:
-    """The buffers that both passes read."""
-    scale, bias, mask = layout.table(inputs.scale), layout.table(inputs.bias), layout.mask(inputs.mask)
-    operands = _NO_ARRAYS._replace(x=inputs.x, epsilon=inputs.epsilon, scale=scale, bias=bias, mask=mask)
-    operands = operands._replace(shortcut=inputs.shortcut, gate=inputs.gate)
-    if inputs.statistics is None:
-        return operands
-    mean, remainder, var, count = inputs.statistics
-    return operands._replace(mean=mean, remainder=remainder, var=var, members=count)
-
-
-def _prepare(
-    kernel: Literal["forward", "backward"], spec: Spec, layout: Layout, mask: Array | None, dtype: np.dtype
-) -> tuple[Variant, Plan]:
-    """`dtype` is that of the large result."""
-    variant = Variant(kernel, layout.family, spec.center, spec.given, spec.activation, spec.gate_first)
-    if mask is not None:
-        _, _, channels, run = mask.shape
-        variant = variant._replace(mask_by_lane=(channels if variant.across else run) > 1)
-    cuts = plan(layout, kernel == "backward", dtype.itemsize, None if mask is None else mask.shape)
-    return variant, cuts._replace(scratch_bytes=scratch.scratch_bytes(variant, cuts))
+def _check_dtypes(spec: Spec, operands: Inputs | Saved) -> None:
+    large = (a.dtype for a in (operands.x, operands.shortcut, operands.gate) if a is not None)
+    build.check_support(spec.dtype or operands.x.dtype, *large)
 
 
 def forward(spec: Spec, inputs: Inputs, site: Site) -> Traced[Outputs]:
-    x = inputs.x
-    build.check_support(x.dtype, spec.dtype or x.dtype, *_joining_dtypes(inputs))
-    if spec.given and spec.implementation == "auto":
-        raise Unsupported("with known statistics, XLA fuses the pass into its neighbours")
+    _check_dtypes(spec, inputs)
     layout = Layout.of(spec, inputs)
-    operands = _operands(layout, inputs)._replace(residual=inputs.residual)
-    results = _NO_SHAPES._replace(y=None if spec.dtype is None else _like(x, spec.dtype), summed=_like(inputs.residual))
-    if not spec.given:
-        by_set = ShapeDtypeStruct(collapsed(x.shape, spec.axes), wide_dtype(x.dtype))
-        mean, members = by_set if spec.center else None, None if inputs.mask is None else by_set
-        results = results._replace(mean=mean, remainder=mean, var=by_set, members=members)
-    out = _call(*_prepare("forward", spec, layout, operands.mask, spec.dtype or x.dtype), operands, results)
-    statistics = None if out.var is None else Statistics(out.mean, out.remainder, out.var, out.members)
-    return Traced(Outputs(out.y, out.summed, statistics), f"the {layout.family} kernel")
+    division.check_not_tiny(spec, inputs.x)
+    if short := ShortSets.of(spec, inputs, layout):
+        return Traced(short.forward(spec, inputs), "the kernel for short sets")
+    division.check_worth_a_kernel(spec, inputs, layout, backward=False)
+    if not division.leaves_y_to_xla(spec, inputs, layout):
+        return Traced(launch.forward(spec, inputs, layout), f"the {layout.family} kernel")
+    statistics = launch.forward(Spec(spec.axes, spec.center), Inputs(inputs.x), layout).statistics
+    assert statistics is not None
+    outputs = norm.forward(spec, inputs, measure=lambda *_: statistics)
+    return Traced(outputs, f"the {layout.family} kernel for the statistics, and XLA for y")
 
 
 def backward(spec: Spec, operands: BackwardInputs, site: Site) -> Traced[InputGradients]:
-    saved, x = operands.saved, operands.saved.x
-    build.check_support(x.dtype, operands.dy.dtype, *_joining_dtypes(saved))
-    layout = Layout.of(spec, saved)
-    buffers = _operands(layout, saved)._replace(dy=operands.dy, d_summed=operands.d_summed)
-    variant, cuts = _prepare("backward", spec, layout, buffers.mask, x.dtype)
+    _check_dtypes(spec, operands.saved)
+    layout = Layout.of(spec, operands.saved)
+    division.check_not_tiny(spec, operands.saved.x)
+    if short := ShortSets.of(spec, operands.saved, layout):
+        return Traced(short.backward(spec, operands), "the kernel for short sets")
+    division.check_worth_a_kernel(spec, operands.saved, layout, backward=True)
+    return Traced(launch.backward(spec, operands, layout), f"the {layout.family} kernel")
 
-    # Partial sums of ∂ℓ/∂γ are left by each sample where a channel has one γ, and else by each unit.
-    count, length = (1, cuts.features) if variant.by_channel else (cuts.units_per_sample, cuts.padded_features)
-    partial = ShapeDtypeStruct((layout.table_count, cuts.samples_per_table * count, length), wide_dtype(x.dtype))
-    by_set = _like(saved.statistics.var) if spec.given else None
-    results = _NO_SHAPES._replace(
-        sum_g=by_set,
-        sum_g_x_hat=by_set,
-        d_scale=_like(buffers.scale),
-        d_bias=_like(buffers.bias),
-        scale_sums=None if saved.scale is None else partial,
-        bias_sums=None if saved.bias is None else partial,
-    )
-    # With nothing between the shortcut and y, the shortcut's gradient is dy.
-    passes_through = spec.activation is None and (saved.gate is None or spec.gate_first)
-    if passes_through:
-        buffers = buffers._replace(shortcut=None)
-    if not spec.given:
-        results = results._replace(dx=_like(x), d_shortcut=_like(buffers.shortcut), d_gate=_like(saved.gate))
-    out = _call(variant, cuts, buffers, results)
 
-    d_scale, d_bias = (
-        layout.parameter_gradient(out.d_scale, saved.scale),
-        layout.parameter_gradient(out.d_bias, saved.bias),
-    )
-    gradients = InputGradients(out.dx, d_scale, d_bias, shortcut=out.d_shortcut, gate=out.d_gate)
-    if out.sum_g_x_hat is not None:  # With given statistics ∂ℓ/∂x is elementwise, so it is left to XLA to fuse.
-        sums = norm.SetSums(out.sum_g if spec.center else None, out.sum_g_x_hat)
-        gradients = norm.finish_backward(spec, operands, sums, gradients)
-    elif passes_through and saved.shortcut is not None:
-        gradients = gradients._replace(shortcut=operands.dy.astype(saved.shortcut.dtype))
-    return Traced(gradients, f"the {layout.family} kernel")
+def _as_samples(spec: Segments, at: SegmentInputs) -> tuple[Layout, Arrays]:
+    """The columns kernels take each segment as a sample, whose rows they look up."""
+    x = at.inputs.x
+    _check_dtypes(spec.norm, at.inputs)
+    if x.ndim > 2 or not x.size or len(x) >= 2**31:
+        raise Unsupported("the kernel takes 1 to 2³¹ rows, and no vmap")
+    return Layout.of_columns(*x.shape), launch.order_rows(at.ids, spec.size)
+
+
+def segment_forward(spec: Segments, at: SegmentInputs, site: Site) -> Traced[Outputs]:
+    return Traced(launch.forward(spec.norm, at.inputs, *_as_samples(spec, at)), "the columns kernel")
+
+
+def segment_backward(spec: Segments, at: SegmentsLinearized, site: Site) -> Traced[InputGradients]:
+    operands = BackwardInputs(norm.save(at.at.inputs, Outputs(None, None, at.statistics)), at.dy)
+    return Traced(launch.backward(spec.norm, operands, *_as_samples(spec, at.at)), "the columns kernel")
 
 
 def _local_response(window: Window, x: Array, dy: Array | None) -> Traced[Array]:
@@ -138,10 +82,10 @@ def _local_response(window: Window, x: Array, dy: Array | None) -> Traced[Array]
         scratch_bytes=local_response.scratch_bytes(cuts, real.itemsize), neighbour_stride=row // x.shape[axis]
     )
     alpha, beta, k = (jnp.array([value], real) for value in (window.alpha, window.beta, window.k))
-    operands = _NO_ARRAYS._replace(x=x, dy=dy, alpha=alpha, beta=beta, k=k)
-    results = _NO_SHAPES._replace(y=_like(x)) if dy is None else _NO_SHAPES._replace(dx=_like(x))
+    operands = NO_ARRAYS._replace(x=x, dy=dy, alpha=alpha, beta=beta, k=k)
+    results = NO_SHAPES._replace(y=like(x)) if dy is None else NO_SHAPES._replace(dx=like(x))
     (result,) = jax.tree.leaves(
-        _call(Variant("local_response", "rows", window=(window.below, window.above)), cuts, operands, results)
+        launch.call(Variant("local_response", "rows", window=(window.below, window.above)), cuts, operands, results)
     )
     return Traced(result, "the local kernel")
 

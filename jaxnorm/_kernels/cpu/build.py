@@ -25,11 +25,19 @@ from jaxnorm._kernels.cpu.codegen.vector import Llvm, has_feature
 from jaxnorm._kernels.cpu.ffi import abi, bridge
 from jaxnorm._kernels.cpu.forward import forward
 from jaxnorm._kernels.cpu.local_response import local_response
+from jaxnorm._kernels.cpu.ordering import ordering
+from jaxnorm._kernels.cpu.short import short
 from jaxnorm._kernels.cpu.variant import Variant
 from jaxnorm._numba import cached
 
 TARGET = "jaxnorm_cpu"
-_KERNELS = {"forward": forward, "backward": backward, "local_response": local_response}
+_KERNELS = {
+    "forward": forward,
+    "backward": backward,
+    "local_response": local_response,
+    "ordering": ordering,
+    "short": short,
+}
 
 
 class _Loaded(NamedTuple):

@@ -21,6 +21,7 @@ from jaxnorm._arrays.axes import Shape
 from jaxnorm._kernels.layout import Family, Layout
 
 LANES = 16
+ROWS_AHEAD = 16  # A segment's rows are prefetched this far ahead, so their `order` ends in as many spare entries.
 _TILE = 4096  # This many elements stay in the first-level cache between the two passes.
 _PART = 1 << 17  # This many stay in the second-level cache.
 _SHARE = 1 << 16  # This many pay for waking a thread.
@@ -65,6 +66,7 @@ class Plan(NamedTuple):
     mask_channel: int
 
     neighbour_stride: int = 0  # elements from one channel to the next, in local response norm
+    sets: int = 0  # in all, for the kernels of short sets
     scratch_bytes: int = 0  # for one unit
     kernel: int = 0  # the number under which `build.load` registered it
 
@@ -109,21 +111,47 @@ def _cut_rows(layout: Layout, backward: bool) -> _Cuts:
 
 def _cut_runs(layout: Layout) -> _Cuts:
     _, rows, groups, width, run = layout.view
-    strided = rows > 1 and run < 1024  # Short runs that lie far apart are read several channels wide.
-    channels = max(_TILE // (rows * run), 1024 // run if strided else 0)
-    tile, block = _even(groups, min(channels, 256) // width), max(1, 512 // run)
-    if strided:
-        next_block = block * groups * width * run
-        return _Cuts(tile, tile, block, sum_prefetch=next_block, write_prefetch=next_block)
-    return _Cuts(tile, tile, block, sum_prefetch=512, write_prefetch=tile * width * run)
+    strided = rows > 1 and run < 1024  # Short runs that lie far apart are read many channels wide.
+    channels = 4 * _TILE // run if strided else _TILE // (rows * run)
+    tile = _even(groups, min(channels, 512) // width)
+    return _Cuts(
+        tile, tile, block=4 if strided else 1, sum_prefetch=512, write_prefetch=512 if strided else tile * width * run
+    )
 
 
 def _cut_columns(layout: Layout) -> _Cuts:
     _, _, groups, width, _ = layout.view
     tile = _even(groups, 1024 // width, multiple=LANES)
-    block = max(16, min(64, _TILE // (tile * width)))
-    next_block = block * groups * width
-    return _Cuts(tile, tile, block, sum_prefetch=next_block, write_prefetch=next_block)
+    # More rows in a block would evict each other from the first-level cache where a row's length is a power of two.
+    block = 8 if tile * width >= 64 else 32
+    ahead = 2048 if tile == groups else block * groups * width
+    return _Cuts(tile, tile, block, sum_prefetch=ahead, write_prefetch=ahead)
+
+
+def plan_for_segments(layout: Layout, segments: int, whole: Plan) -> Plan:
+    """Each segment is a sample. `whole` is the plan that takes all rows as one set."""
+    rows = layout.view.rows
+    # A few long segments are shared among threads in parts. Many short ones would only pay for merging those.
+    parts = max(1, min(64, rows * whole.tile // (segments * _PART)))
+    units = segments * whole.units_per_sample
+    return whole._replace(units=units, samples_per_table=segments, parts=parts, streaming=0)
+
+
+def plan_for_short_sets(layout: Layout, sets: int, period: int) -> Plan:
+    """A sample is `period` sets, after which γ repeats. A batch of samples shares a table for its gradient."""
+    elements, samples = math.prod(layout.view), _ceil(sets, period)
+    span = _even(period, 4 * _TILE * sets // elements, multiple=LANES)
+    batch = _even(samples, min(max(samples // 32, 32), 256))  # A longer one would round too much.
+    return plan(layout, backward=False, itemsize=4)._replace(
+        groups=period,
+        sets=sets,
+        span=span,
+        samples_per_table=batch,
+        units_per_sample=_ceil(period, span),
+        units=_ceil(samples, batch) * _ceil(period, span),
+        parts=1,
+        huge_bytes=0,
+    )
 
 
 def plan(layout: Layout, backward: bool, itemsize: int, mask_shape: Shape | None = None) -> Plan:

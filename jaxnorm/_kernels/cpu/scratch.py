@@ -115,9 +115,12 @@ def sums_by_lane(call: Call, scratch: int) -> ParameterSums[Floats]:
 
 @inlined
 def place_of(call: Call, sample: int, first_group: int, groups: int, part: int) -> Place:
-    """One part of a tile."""
-    rows, parts, width = call.plan.rows, call.plan.parts, call.plan.width
-    return Place(sample, first_group * width, groups * width, part * rows // parts, (part + 1) * rows // parts)
+    """One part of a tile. With segments, a sample is a stretch of the `order` of x's rows."""
+    top, rows, parts, width = 0, call.plan.rows, call.plan.parts, call.plan.width
+    if call.has.starts:
+        top, rows, sample = int(call.at.starts[sample]), int(call.at.starts[sample + 1] - call.at.starts[sample]), 0
+    bottom = top + (part + 1) * rows // parts
+    return Place(sample, first_group * width, groups * width, top + part * rows // parts, bottom)
 
 
 @inlined

@@ -40,6 +40,10 @@ class Buffers(NamedTuple, Generic[T]):
     sum_g: T  # With given statistics, these two are returned in place of dx.
     sum_g_x_hat: T
 
+    ids: T  # These three are integers, and are there for segments.
+    order: T
+    starts: T
+
     alpha: T  # These three are the constants of local response norm.
     beta: T
     k: T
@@ -50,13 +54,14 @@ def no_buffers() -> Buffers[T | None]:
 
 
 class Variant(NamedTuple):
-    kernel: Literal["forward", "backward", "local_response"]
+    kernel: Literal["forward", "backward", "local_response", "ordering", "short"]
     family: Family
     center: bool = False
     given: bool = False
     activation: ActivationName | None = None
     gate_first: bool = False
     mask_by_lane: bool = False  # Whether the mask differs between the lanes of a vector.
+    set_size: int = 0  # The kernels for short sets are compiled for one size.
     window: tuple[int, int] = (0, 0)  # Local response norm spans these many channels below and above.
     operands: Buffers[str | None] = no_buffers()  # These two hold the dtype of each buffer that the call has.
     results: Buffers[str | None] = no_buffers()

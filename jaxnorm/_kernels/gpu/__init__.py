@@ -14,6 +14,7 @@ from jaxnorm._kernels.layout import Layout
 from jaxnorm._math import norm
 from jaxnorm._math.local_response import Linearized, Window
 from jaxnorm._math.operands import BackwardInputs, InputGradients, Inputs, Outputs, Saved, Spec
+from jaxnorm._math.segments import SegmentInputs, Segments, SegmentsLinearized
 
 
 class _Call(NamedTuple):
@@ -100,6 +101,14 @@ def backward(spec: Spec, operands: BackwardInputs, site: Site) -> Traced[InputGr
         layout.parameter_gradient(found.bias, saved.bias),
     )
     return Traced(InputGradients(dx, d_scale, d_bias), "the rows kernel")
+
+
+def segment_forward(spec: Segments, at: SegmentInputs, site: Site) -> NoReturn:
+    raise Unsupported("segment norm has no GPU kernel")
+
+
+def segment_backward(spec: Segments, at: SegmentsLinearized, site: Site) -> NoReturn:
+    segment_forward(spec, at.at, site)
 
 
 def local_response_forward(window: Window, x: Array, site: Site) -> NoReturn:

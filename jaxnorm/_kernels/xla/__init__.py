@@ -10,10 +10,11 @@ from jax import Array, lax
 from jaxnorm._kernels.backend import Site, Traced
 from jaxnorm._kernels.xla import cpu, general, gpu, gpu_rows
 from jaxnorm._kernels.xla.general import Strategy
-from jaxnorm._math import local_response
+from jaxnorm._math import local_response, segments
 from jaxnorm._math.activations import ACTIVATIONS
 from jaxnorm._math.local_response import Linearized, Window
 from jaxnorm._math.operands import BackwardInputs, InputGradients, Inputs, Outputs, Spec
+from jaxnorm._math.segments import SegmentInputs, Segments, SegmentsLinearized
 from jaxnorm._math.sums import sum_each
 
 _DESCRIPTION = "the formula"
@@ -39,7 +40,18 @@ def forward(spec: Spec, inputs: Inputs, site: Site) -> Traced[Outputs]:
 
 def backward(spec: Spec, operands: BackwardInputs, site: Site) -> Traced[InputGradients]:
     arrangement = gpu_rows if _is_gpu(site) and gpu_rows.applies(spec, operands.saved, site.partitioned) else general
-    return Traced(arrangement.backward(spec, operands, _strategy(spec, site)), _DESCRIPTION)
+    found = arrangement.backward(spec, operands, _strategy(spec, site))
+    if site.platform == "cpu" and found.x is not None and cpu.is_tiny(found.x, spec.axes):
+        found = found._replace(x=cpu.computed_once(found.x))
+    return Traced(found, _DESCRIPTION)
+
+
+def segment_forward(spec: Segments, at: SegmentInputs, site: Site) -> Traced[Outputs]:
+    return Traced(segments.forward(spec, at), _DESCRIPTION)
+
+
+def segment_backward(spec: Segments, at: SegmentsLinearized, site: Site) -> Traced[InputGradients]:
+    return Traced(segments.backward(spec, at), _DESCRIPTION)
 
 
 def local_response_forward(window: Window, x: Array, site: Site) -> Traced[Array]:

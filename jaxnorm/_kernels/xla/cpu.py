@@ -14,9 +14,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorm._arrays.axes import Axes, is_static, size_of
+from jaxnorm._arrays.dtypes import wide_dtype
 from jaxnorm._kernels.xla import general
 from jaxnorm._kernels.xla.general import Strategy
 from jaxnorm._math.operands import Statistics
+from jaxnorm._math.pivot import first_member
 from jaxnorm._math.statistics import around, square
 from jaxnorm._math.sums import means, sum_each
 
@@ -65,12 +67,35 @@ def _folded_sums(terms: Sequence[Array], axes: Axes) -> list[Array]:
     return _together(terms, axes)
 
 
+def is_tiny(x: Array, axes: Axes) -> bool:
+    """Whether a pass costs less for its arithmetic than for the number of its operations."""
+    if not is_static(x.shape, tuple(range(x.ndim))):
+        return False
+    return 0 < x.size <= (1024 if size_of(x.shape, axes) == x.size else 256)
+
+
+def _measure_in_float64(x: Array, axes: Axes) -> Statistics:
+    """In float64, any member will do as the pivot of a tiny set, which saves the operations that choose one."""
+    pivot = first_member(x, axes)
+    with jax.enable_x64():
+        deviation = x.astype(jnp.float64) - pivot.astype(jnp.float64)
+        shift, mean_square = means([deviation, deviation * deviation], axes, None, _folded_sums)
+        return Statistics(pivot, shift.astype(pivot.dtype), (mean_square - shift * shift).astype(pivot.dtype))
+
+
+def computed_once(dx: Array) -> Array:
+    """XLA would compute a single row's ∂ℓ/∂x anew for each row of the next layer's weights. It repeats no division."""
+    return dx / lax.optimization_barrier(jnp.ones((), dx.dtype))
+
+
 def _measure(x: Array, axes: Axes, mask: Array | None, center: bool) -> Statistics:
     """Rows are first summed around 0, which the library does faster than anything else, and which suits most.
 
     If some row's mean is more than its deviation, all are summed again around a pivot, and that row takes
     the second result. A branch costs next to nothing on a CPU.
     """
+    if center and mask is None and wide_dtype(x.dtype) == jnp.float32 and is_tiny(x, axes):
+        return _measure_in_float64(x, axes)
     carefully = functools.partial(general.measure, x, axes, mask, center, summer=_folded_sums, partitioned=False)
     plain_rows = axes == (x.ndim - 1,) and mask is None and is_static(x.shape, axes) and x.shape[-1] <= _LONGEST_ROW
     if plain_rows and not center:

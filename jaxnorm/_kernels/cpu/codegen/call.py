@@ -34,7 +34,7 @@ class Call(Protocol):
     """What a kernel can read of its call. Any other name is an error, for the type checker and for Numba."""
 
     plan: Plan
-    at: Buffers[Floats]  # These point to floats of the working type.
+    at: Buffers[Floats]  # These point to floats of the working type, or to integers.
     has: Buffers[bool]  # These and the variant's flags are constants, so LLVM drops the branches that they rule out.
     variant: Variant
     real: type[float]  # This is the working type.
@@ -50,6 +50,9 @@ class CallType(types.Type):
         self.variant, self.part = variant, part
         self.real = types.float64 if variant.dtypes.x == "float64" else types.float32
         super().__init__(f"{part}{tuple(variant)}")
+
+    def element(self, buffer: str) -> Llvm:
+        return types.int32 if buffer in ("ids", "order", "starts") else self.real
 
     def plan(self, builder: Llvm, call: Llvm) -> Plan:
         """The plan, with LLVM values for its numbers."""
@@ -89,7 +92,7 @@ class _Attributes(AttributeTemplate):
             case "plan" if name in Plan._fields:
                 return types.int64
             case "at" if name in Buffers._fields:
-                return types.CPointer(kind.real)
+                return types.CPointer(kind.element(name))
             case "has" if name in Buffers._fields:
                 return types.boolean
             case "variant" if isinstance(getattr(kind.variant, name, None), bool):
@@ -110,7 +113,7 @@ def _attribute(context: Llvm, builder: Llvm, kind: CallType, call: Llvm, name: s
             # Numba also compiles the branches that `call.has` rules out, so an absent buffer needs some address.
             slot = getattr(kind.variant.slots, name)
             address = I64(0) if slot is None else _word(builder, call, len(Plan._fields) + slot)
-            return builder.inttoptr(address, context.get_value_type(kind.real).as_pointer())
+            return builder.inttoptr(address, context.get_value_type(kind.element(name)).as_pointer())
         case "has":
             return context.get_constant(types.boolean, getattr(kind.variant.dtypes, name) is not None)
         case "variant":

@@ -7,6 +7,7 @@ from llvmlite import ir
 from jaxnorm._kernels.cpu.codegen import vector
 from jaxnorm._kernels.cpu.codegen.call import CallType
 from jaxnorm._kernels.cpu.codegen.vector import I8, I32, I64, LANES, STORED, Llvm, Vector
+from jaxnorm._kernels.cpu.plan import ROWS_AHEAD
 from jaxnorm._kernels.cpu.variant import Buffers
 
 
@@ -26,6 +27,12 @@ class Frame:
             None if dtype is None else Buffer(builder.inttoptr(address, STORED[dtype].as_pointer()), STORED[dtype])
             for dtype, address in zip(kind.variant.dtypes, kind.addresses(builder, call), strict=True)
         )
+
+    def row_at(self, turn: Llvm) -> Llvm:
+        """The row that a loop visits in this turn. Those of a segment may lie anywhere."""
+        if self.buffers.order is None:
+            return turn
+        return self.builder.zext(self.builder.load(self.pointer(self.buffers.order, turn), typ=I32), I64)
 
     def scratch(self, start: Llvm) -> Buffer:
         return Buffer(start, self.real)
@@ -53,7 +60,7 @@ class Channel(NamedTuple):
     bias: Vector | None
 
 
-def _present(buffer: Buffer | None) -> Buffer:
+def present(buffer: Buffer | None) -> Buffer:
     if buffer is None:
         raise TypeError("A CPU kernel uses a buffer that its variant does not have.")
     return buffer
@@ -65,12 +72,12 @@ class Cursor:
     def __init__(self, frame: Frame, channel: Channel, row: Llvm, along: Llvm, valid: Vector | None) -> None:
         b = self.builder = frame.builder
         self.frame, self.plan, self.buffers, self.variant = frame, frame.plan, frame.buffers, frame.variant
-        self.channel, self.row, self.along, self.valid = channel, row, along, valid
-        self.offset = b.add(b.add(channel.offset, b.mul(row, frame.row_stride)), along)
+        self.channel, self.turn, self.row, self.along, self.valid = channel, row, frame.row_at(row), along, valid
+        self.offset = b.add(b.add(channel.offset, b.mul(self.row, frame.row_stride)), along)
 
     def load(self, buffer: Buffer | None) -> Vector:
         """From a buffer of x's shape."""
-        return self.frame.read(_present(buffer), self.offset, True, self.valid)
+        return self.frame.read(present(buffer), self.offset, True, self.valid)
 
     def load_if_present(self, buffer: Buffer | None) -> Vector | None:
         return None if buffer is None else self.load(buffer)
@@ -81,7 +88,7 @@ class Cursor:
 
     def store(self, buffer: Buffer | None, value: Vector, read_again: bool = False) -> None:
         """To a result of x's shape; past the caches if it is large, unless the kernel also reads it."""
-        buffer = _present(buffer)
+        buffer = present(buffer)
         pointer, stored = self.frame.pointer(buffer, self.offset), vector.encode(value, buffer.element)
         if self.valid is None and not read_again:
             vector.stream(self.builder, pointer, stored, self.plan.streaming)
@@ -91,6 +98,10 @@ class Cursor:
     def prefetch(self, distance: Llvm, *buffers: Buffer | None) -> None:
         """Ask for the cache line that lies `distance` elements further on, in those buffers that the call has."""
         b = self.builder
+        if self.buffers.order is not None:  # No hardware can foresee a segment's next rows, of the result either.
+            later = self.frame.row_at(b.add(self.turn, I64(ROWS_AHEAD)))
+            distance = b.mul(b.sub(later, self.row), self.frame.row_stride)
+            buffers = (*buffers, self.buffers.y, self.buffers.dx)
         if self.valid is None or self.variant.across:
             for buffer in filter(None, buffers):
                 line = b.bitcast(self.frame.pointer(buffer, b.add(self.offset, distance)), I8.as_pointer())
@@ -124,7 +135,7 @@ class Cursor:
         vector.store(b, self.frame.pointer(buffer, index), updated.value, None)
 
     def scalar(self, buffer: Buffer | None) -> Vector:
-        return self.frame.read(_present(buffer), I64(0), False, None)
+        return self.frame.read(present(buffer), I64(0), False, None)
 
     def _in_tile(self) -> Llvm:
         """This position in a scratch array that holds a tile of rows."""
@@ -142,7 +153,7 @@ class Cursor:
 
     def neighbour(self, buffer: Buffer | None, distance: int) -> Vector:
         """What lies `distance` channels on in a buffer of x's shape, and 0 beyond the row's ends."""
-        return self._shifted(_present(buffer), self.offset, distance)
+        return self._shifted(present(buffer), self.offset, distance)
 
     def _shifted(self, buffer: Buffer, index: Llvm, distance: int) -> Vector:
         if distance == 0:

@@ -76,7 +76,8 @@ class _Loops:
 
     def emit(self) -> None:
         b, count = self.builder, self.place.channels
-        with self._range(self.place.top, self.place.bottom, self.plan.block) as top:
+        has_rows = b.icmp_signed("<", self.place.top, self.place.bottom)  # A segment may be empty.
+        with b.if_then(has_rows), self._range(self.place.top, self.place.bottom, self.plan.block) as top:
             self.rows = top, self._min(b.add(top, self.plan.block), self.place.bottom)
             if self.variant.across:
                 whole = b.and_(count, I64(-LANES))

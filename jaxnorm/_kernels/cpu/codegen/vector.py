@@ -21,7 +21,7 @@ Llvm: TypeAlias = Any  # A value, type or builder of llvmlite or Numba, which ha
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
-STORED = {"float64": F64, "float32": F32, "float16": ir.HalfType(), "bfloat16": I16, "bool": I8}
+STORED = {"float64": F64, "float32": F32, "float16": ir.HalfType(), "bfloat16": I16, "bool": I8, "int32": I32}
 
 
 class _BFloat(ir.Type):
@@ -202,12 +202,32 @@ def load(b: Llvm, pointer: Llvm, element: Llvm, valid: Vector | None) -> Llvm:
     return llvm_call(b, _masked("load", element), lanes_of(element), pointer, I32(1), valid.value, constant(element, 0))
 
 
+def _store_in_pieces(b: Llvm, pointer: Llvm, value: Llvm, valid: Vector) -> None:
+    """16, 8, 4, 2 and 1 lanes, as far as each is needed. Before AVX-512, a masked store is many times slower on AMD."""
+    element, count = value.type.element, b.zext(b.ctpop(b.bitcast(valid.value, I16)), I64)
+    staged = cgutils.alloca_once(b, value.type)
+    b.store(value, staged)
+    for size in (16, 8, 4, 2, 1):
+        with b.if_then(b.icmp_unsigned("!=", b.and_(count, I64(size)), I64(0))):
+            piece, start = ir.VectorType(element, size), b.and_(count, I64(-2 * size))
+            source, target = (
+                b.bitcast(
+                    b.gep(b.bitcast(whole, element.as_pointer()), [start], source_etype=element), piece.as_pointer()
+                )
+                for whole in (staged, pointer)
+            )
+            b.store(b.load(source, typ=piece, align=1), target, align=1)
+
+
 def store(b: Llvm, pointer: Llvm, value: Llvm, valid: Vector | None) -> None:
+    """The `valid` lanes must be the first ones."""
     pointer = b.bitcast(pointer, value.type.as_pointer())
     if valid is None:
         b.store(value, pointer, align=1)
-    else:
+    elif has_feature("avx512bw"):
         llvm_call(b, _masked("store", value.type.element), ir.VoidType(), value, pointer, I32(1), valid.value)
+    else:
+        _store_in_pieces(b, pointer, value, valid)
 
 
 def stream(b: Llvm, pointer: Llvm, value: Llvm, wanted: Llvm) -> None:
