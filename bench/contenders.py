@@ -1,11 +1,10 @@
-"""Each case as a whole program with its state, and its memory floor."""
+"""Each case as a whole program with its state."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 import jaxnorm.linen
@@ -74,18 +73,3 @@ def with_implementation(implementation, function):
             return function(*args)
 
     return call
-
-
-def flat(array):
-    """The same memory as one axis; on some shapes XLA's own loops are far from the floor."""
-    return jax.device_put(np.asarray(array).ravel(), may_alias=True)
-
-
-def floor_forward(x):
-    return x + 1
-
-
-def floor_step(dy, x):
-    """The least traffic that a step can have: read x, write y; read x and dy, write dx."""
-    y, x = lax.optimization_barrier((x + 1, x))
-    return y, x + dy

@@ -19,18 +19,19 @@ CONTENDERS = {
     "no norm": Layers(None),
 }
 CPU = [
-    Network(networks.mlp, (256, 64), 256),
-    Network(networks.mlp, (1, 64), 256),
-    Network(networks.batch_mlp, (512, 64), 256),
-    Network(networks.rnn, (100, 1, 32), 64),
-    Network(networks.rnn, (100, 32, 32), 64),
-    Network(networks.lstm, (50, 1, 32), 64),
-    Network(networks.lstm, (50, 32, 32), 128),
-    Network(networks.basic_block, (16, 32, 32, 16), 16, depth=2),
-    Network(networks.bottleneck, (8, 28, 28, 128), 128, depth=2),
-    Network(networks.llama, (4, 128, 128), 128, depth=2),
-    Network(networks.decode, (1, 1, 256), 256, depth=4),
-    Network(networks.unet_block, (2, 32, 32, 64), 64),
+    Network(networks.mlp, (1, 17), 128),
+    Network(networks.mlp, (200, 40), 256),
+    Network(networks.mlp, (640, 48), 400),
+    Network(networks.batch_mlp, (384, 24), 320),
+    Network(networks.rnn, (200, 1, 16), 96),
+    Network(networks.rnn, (120, 24, 16), 96),
+    Network(networks.lstm, (80, 16, 24), 96),
+    Network(networks.basic_block, (12, 24, 24, 32), 32, depth=2),
+    Network(networks.bottleneck, (6, 20, 20, 192), 192, depth=2),
+    Network(networks.transformer, (6, 96, 192), 192),
+    Network(networks.llama, (3, 160, 192), 192),
+    Network(networks.decode, (1, 1, 192), 192, depth=3),
+    Network(networks.unet_block, (3, 24, 24, 96), 96),
 ]
 ACCELERATOR = [
     Network(networks.mlp, (4096, 256), 1024),
@@ -49,13 +50,16 @@ def _forward(model):
 
 
 def _step(model):
-    """The loss's gradients and the new running statistics. The optimizer's work is the same for all, and left out."""
+    """The loss's gradients and the new running statistics. The optimizer's work is the same for all, and left out.
 
-    def loss(params, variables, x):
+    x gets a gradient too, as inside a deeper model. Otherwise "no norm" could skip the first layer's backward pass.
+    """
+
+    def loss(params, x, variables):
         y, stats = _forward(model)(variables | {"params": params}, x)
         return jnp.mean((y - 1) ** 2), stats
 
-    return lambda variables, x: jax.grad(loss, has_aux=True)(variables["params"], variables, x)
+    return lambda variables, x: jax.grad(loss, (0, 1), has_aux=True)(variables["params"], x, variables)
 
 
 def programs(network, what, contenders=CONTENDERS):
@@ -94,7 +98,7 @@ def models(wanted):
     for network in filter(wanted, CPU if on_cpu() else ACCELERATOR):
         for what in passes(network):
             functions, arguments = programs(network, what)
-            yield record(network, what, compare(functions, seconds=5 if what == "step" else 2.5, **arguments))
+            yield record(network, what, compare(functions, seconds=4 if what == "step" else 2, **arguments))
 
 
 def folding(wanted):

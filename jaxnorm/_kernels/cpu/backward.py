@@ -3,7 +3,7 @@
 from typing import Generic, NamedTuple, TypeVar
 
 from jaxnorm._kernels.cpu.codegen.call import Call, Floats, advance, inlined
-from jaxnorm._kernels.cpu.codegen.cursor import Buffer, Cursor
+from jaxnorm._kernels.cpu.codegen.cursor import Cursor
 from jaxnorm._kernels.cpu.codegen.sweep import sweep
 from jaxnorm._kernels.cpu.codegen.vector import LANES, Llvm, Vector
 from jaxnorm._kernels.cpu.forward import element, source
@@ -40,15 +40,11 @@ def _keeps_slopes(at: Cursor) -> bool:
     return at.variant.gate_first and at.is_exact(at.buffers.dx) and at.is_exact(at.buffers.d_gate)
 
 
-def _where_dz_waits(at: Cursor) -> Buffer | None:
-    """The result that holds ∂ℓ/∂z between the passes, which saves a read or an exponential but must not round it."""
-    buffers, name, dtypes = at.buffers, at.variant.activation, at.variant.dtypes
-    is_gated = buffers.gate is not None and not at.variant.gate_first
-    is_dy_or_0 = name == "relu" and not is_gated and dtypes.d_shortcut == dtypes.dy
-    if is_dy_or_0 or at.is_exact(buffers.d_shortcut):
-        return buffers.d_shortcut
+def _keeps_dz(at: Cursor) -> bool:
+    """Whether ∂ℓ/∂z waits in dx between the passes, which saves an exponential but must not round it."""
+    name, is_gated = at.variant.activation, at.buffers.gate is not None and not at.variant.gate_first
     costly = is_gated or (name is not None and ACTIVATIONS[name].costly)
-    return buffers.dx if costly and at.is_exact(buffers.dx) and not _keeps_slopes(at) else None
+    return costly and at.is_exact(at.buffers.dx) and not _keeps_slopes(at)
 
 
 def _gate_slopes(at: Cursor) -> tuple[Vector, Vector]:
@@ -57,19 +53,21 @@ def _gate_slopes(at: Cursor) -> tuple[Vector, Vector]:
 
 @sweep(needs=lambda buffers: buffers.x)
 def _sum(at: Cursor, by: Standardization[Vector], running: ParameterSums[Llvm]) -> GradientSums[Vector | None]:
-    buffers, waiting = at.buffers, _where_dz_waits(at)
+    buffers = at.buffers
     at.prefetch(at.plan.sum_prefetch, buffers.x, buffers.dy, buffers.d_summed, buffers.shortcut, buffers.gate)
     e, dy = element(at, source(at), by.mean, by.remainder, by.rstd), at.load(buffers.dy)
     dz = e.dz(dy)
-    # All is computed before the first store, after which LLVM would load and compute it again.
-    stores = [(buffers.d_shortcut, dz)] + [(waiting, dz)] * (waiting is not buffers.d_shortcut)
-    if e.gate is not None:
-        stores.append((buffers.d_gate, e.d_gate(dy)))
-    if _keeps_slopes(at):
-        stores += zip((buffers.dx, buffers.d_gate), _gate_slopes(at), strict=True)
-    for buffer, value in stores:
-        if buffer is not None:
-            at.store(buffer, value, read_again=buffer is waiting or _keeps_slopes(at))
+    # These are computed before the first store, after which LLVM would load and compute their parts again.
+    d_gate, slopes = None if e.gate is None else e.d_gate(dy), _gate_slopes(at) if _keeps_slopes(at) else None
+    if buffers.d_shortcut:
+        at.store(buffers.d_shortcut, dz)
+    if buffers.d_gate and d_gate is not None:
+        at.store(buffers.d_gate, d_gate)
+    if _keeps_dz(at):
+        at.store(buffers.dx, dz, read_again=True)
+    if slopes is not None:
+        at.store(buffers.dx, slopes[0], read_again=True)
+        at.store(buffers.d_gate, slopes[1], read_again=True)
     if at.variant.by_channel:  # γ multiplies the sums afterwards.
         return GradientSums(e.if_live(dz), dz * e.x_hat, dz if buffers.mask else None)
     if buffers.d_scale:
@@ -82,18 +80,18 @@ def _sum(at: Cursor, by: Standardization[Vector], running: ParameterSums[Llvm]) 
 
 @sweep(needs=lambda buffers: buffers.dx)
 def _write(at: Cursor, values: _ChannelValues[Vector]) -> None:
-    buffers, waiting, kept = at.buffers, _where_dz_waits(at), _keeps_slopes(at)
+    buffers, kept = at.buffers, _keeps_slopes(at)
     at.prefetch(at.plan.write_prefetch, buffers.x, buffers.dy, buffers.shortcut, buffers.gate)
     x = at.load(buffers.x) * at.load(buffers.dx) if kept else source(at)
     e = element(at, x, values.mean, values.remainder, values.rstd)
-    dz = at.load(waiting) if waiting else e.dz(at.load(buffers.dy))
+    dz = at.load(buffers.dx) if _keeps_dz(at) else e.dz(at.load(buffers.dy))
     dx = e.dx(e.dx_hat(dz), values.mean_g if at.variant.center else None, values.mean_g_x_hat)
     if at.variant.gate_first:
         by_x, by_gate = (at.load(buffers.dx), at.load(buffers.d_gate)) if kept else _gate_slopes(at)
         at.store(buffers.d_gate, dx * by_gate, read_again=kept)
         dx = dx * by_x
     dx = dx + at.load(buffers.d_summed) if buffers.d_summed else dx
-    at.store(buffers.dx, dx, read_again=kept or waiting is buffers.dx)
+    at.store(buffers.dx, dx, read_again=kept or _keeps_dz(at))
 
 
 @inlined

@@ -58,8 +58,10 @@ def leaves_y_to_xla(spec: Spec, inputs: Inputs, layout: Layout) -> bool:
     is_layer_norm = layout.family == "rows" and spec.center and layout.table_length == layout.view.run
     if not (is_layer_norm or _is_batch_like(layout)):
         return False
-    if _is_fused(spec, inputs):  # XLA still writes y in place, and on the core that has x in its cache.
-        return size <= 1 << 17
+    if size <= 1 << 17:  # Even with nothing to fuse, XLA writes y in place, on the core that has x in its cache.
+        return True
+    if _is_fused(spec, inputs):
+        return False
     if _is_batch_like(layout):
         return size < 1 << 21 or not spec.for_backward
     # The narrow rows are those of an MLP. Wide ones are a transformer's, and go straight into a matrix product.

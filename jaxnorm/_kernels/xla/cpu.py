@@ -45,6 +45,8 @@ def _fold(terms: Sequence[Array], axis: int) -> list[Array]:
     if size <= (_FOLDS[0] if is_last else _SHORT // 2):
         return _together(terms, (axis,))
     fold = next((n for n in _FOLDS if size % n == 0), None)
+    if is_last and size < 256 and size % 8 == 0:  # The results then fill whole vectors.
+        fold = size // (16 if size % 16 == 0 else 8)
     if fold is None:
         whole = size - size % _FOLDS[0]
         heads = _fold([lax.slice_in_dim(term, 0, whole, axis=axis) for term in terms], axis)
@@ -85,7 +87,7 @@ def _measure_in_float64(x: Array, axes: Axes) -> Statistics:
 
 def computed_once(dx: Array) -> Array:
     """XLA would compute a single row's ∂ℓ/∂x anew for each row of the next layer's weights. It repeats no division."""
-    return dx / lax.optimization_barrier(jnp.ones((), dx.dtype))
+    return dx / jnp.where(dx == dx, 1, dx)
 
 
 def _measure(x: Array, axes: Axes, mask: Array | None, center: bool) -> Statistics:
