@@ -3,11 +3,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench h100
+.PHONY: demo notebooks docs test lint bench h100
 
 demo: $(VENV)/has-demo
 	$(BIN)/python docs/demo.py
 	$(BIN)/python -m jaxnorm
+
+notebooks: $(VENV)/has-lab
+	$(BIN)/jupyter lab notebooks $(ARGS)
+
+docs: $(VENV)/has-docs
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet --conf-dir docs . site/html
+	@echo "Open site/html/index.html in a browser."
 
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -q $(ARGS)

@@ -83,7 +83,8 @@ def _models(rows):
 
 
 def markdown(results):
-    parts = ["# Benchmark results", "; ".join(f"{key} {value}" for key, value in results["machine"].items()) + "."]
+    title = "# Times of the scalers" if list(results["suites"]) == ["scalers"] else "# Benchmark results"
+    parts = [title, "; ".join(f"{key} {value}" for key, value in results["machine"].items()) + "."]
     parts.append("A ratio above 1 means that jaxnorm is ahead. The floor's ratio is the share of it that is reached.")
     parts[-1] += ' On a CPU, the ratios to PyTorch and the floor use "alone", which is jaxnorm timed as they are.'
     for suite, rows in results["suites"].items():

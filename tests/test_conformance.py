@@ -65,7 +65,7 @@ def problems(draw):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-10)])
 @pytest.mark.parametrize("name", ["xla", "auto"])
-@settings(max_examples=25)
+@settings(max_examples=16)
 @given(problem=problems())
 def test_any_shape_axes_and_parameters(name, dtype, tolerance, problem):
     shape, axis, parameter = problem

@@ -15,7 +15,7 @@ import pytest
 
 import jaxnorm as jn
 from jaxnorm._kernels.cpu.ffi import abi
-from tests.oracle import Norm, step
+from tests.oracle import Norm, check_step, step
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the default device is not a CPU")
 
@@ -69,7 +69,7 @@ def test_an_untested_interface_takes_the_xla_path(monkeypatch):
 
 
 def test_kernels_are_the_default_and_a_named_one_runs_or_raises():
-    x = jnp.ones((2, 3, 4, 5))
+    x = jnp.ones((2, 3, 4, 50))
     assert [c.implementation for c in jn.explain(jn.layer_norm, x)] == ["cpu"]
     awkward = partial(jn.normalize, scale=jnp.ones((2, 1, 1, 1)), axis=(0, 2))
     assert "no kernel reduces axes (0, 2)" in jn.explain(awkward, x)[0].reason
@@ -80,13 +80,13 @@ def test_kernels_are_the_default_and_a_named_one_runs_or_raises():
 
 
 def test_a_kernel_that_is_not_loaded_is_an_error():
-    x = jn.layer_norm(jnp.ones((2, 3)))
+    x = jn.layer_norm(jnp.ones((20, 30)))
     with pytest.raises(jax.errors.JaxRuntimeError, match="not loaded"):
-        jax.ffi.ffi_call("jaxnorm_cpu", x)(x, plan=np.ones(32, np.int64)).block_until_ready()
+        jax.ffi.ffi_call("jaxnorm_cpu", x)(x, plan=np.ones(64, np.int64)).block_until_ready()
 
 
 def test_the_choice_is_part_of_jits_cache_key():
-    jitted, x = jax.jit(lambda x: jn.layer_norm(x)), jnp.ones((2, 3))
+    jitted, x = jax.jit(lambda x: jn.layer_norm(x)), jnp.ones((20, 30))
     assert "jaxnorm_cpu" in jitted.lower(x).as_text()
     with jn.use_implementation("xla"):
         assert "jaxnorm_cpu" not in jitted.lower(x).as_text()
@@ -102,7 +102,25 @@ def test_scratch_memory_stays_near_the_inputs_size(shapes):
 def test_a_sample_does_not_depend_on_its_neighbours():
     norm = Norm("layer")
     _, x, scale, bias = norm.arrays((40, 100))
-    np.testing.assert_array_equal(norm(x.at[1].add(1e4), scale, bias)[0], norm(x[:1], scale, bias)[0])
+    with jn.use_implementation("cpu"):
+        np.testing.assert_array_equal(norm(x.at[1].add(1e4), scale, bias)[0], norm(x[:1], scale, bias)[0])
+
+
+@pytest.mark.parametrize(
+    ("norm", "shape", "reason"),
+    [
+        (Norm("layer"), (1, 300), "x is tiny"),
+        (Norm("layer"), (256, 256), "for the statistics, and XLA for y"),
+        (Norm("batch"), (256, 256), "for the statistics, and XLA for y"),
+        (Norm("batch"), (40, 100, 3), "so few channels"),
+    ],
+    ids=str,
+)
+def test_what_is_left_to_xla_is_as_right_as_the_kernels(norm, shape, reason):
+    dy, x, scale, bias = norm.arrays(shape)
+    assert reason in jn.explain(norm, x, scale, bias)[0].reason
+    check_step(norm, (dy, x + 1e6, scale, bias))
+    assert not norm(jnp.full(shape, 1234567.9), scale).any()
 
 
 @pytest.mark.slow

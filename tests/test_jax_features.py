@@ -110,5 +110,6 @@ def test_lowering_for_two_platforms_keeps_the_cpu_kernel_off_the_gpu():
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the default device is not a CPU")
 def test_a_recomputed_pass_writes_no_output_that_nothing_reads():
     gradient = jax.grad(jax.checkpoint(lambda x: Norm("layer")(x, X[0]).sum()))
-    calls = [line for line in jax.jit(gradient).lower(X).as_text().splitlines() if "@jaxnorm_cpu" in line]
+    with jn.use_implementation("cpu"):
+        calls = [line for line in jax.jit(gradient).lower(X).as_text().splitlines() if "@jaxnorm_cpu" in line]
     assert ["tensor<8x6xf32>" in call.split("->")[-1] for call in calls] == [False, True]

@@ -121,9 +121,9 @@ def test_positional_fields_and_signatures_are_flaxs():
         ours, theirs = (
             inspect.signature(getattr(library.nnx, name).__call__).parameters for library in (jaxnorm, flax)
         )
-        assert [(p.name, p.kind) for p in ours.values() if p.name != "update_stats"] == [
-            (p.name, p.kind) for p in theirs.values()
-        ]
+        shared, added = list(ours.values())[: len(theirs)], list(ours.values())[len(theirs) :]
+        assert [(p.name, p.kind) for p in shared] == [(p.name, p.kind) for p in theirs.values()]
+        assert all(p.kind == p.KEYWORD_ONLY for p in added)
 
 
 def test_nnx_metadata_modes_and_custom_promotion():

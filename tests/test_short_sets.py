@@ -11,6 +11,7 @@ from tests.oracle import Norm, assert_close, check_step, normal, plain, step
 
 CASES = [
     (Norm("layer"), (9001, 3), "float32"),
+    (Norm("layer"), (5, 3), "float32"),
     (Norm("layer"), (7, 301, 12), "float32"),
     (Norm("rms"), (1003, 8), "bfloat16"),
     (Norm("group", groups=6), (1001, 30), "float32"),

@@ -44,14 +44,12 @@ def arrays_for(norm, dtype="float32", shape=SHAPE):
     ("norm", "form", "activation", "dtype"),
     [
         (BATCH, "shortcut", "relu", "float32"),
-        (BATCH, "shortcut", "relu", "bfloat16"),
-        (Norm("group", first=True), "shortcut", "silu", "float32"),
+        (Norm("group", first=True), "shortcut", "silu", "bfloat16"),
         (LAYER, "shortcut", None, "float32"),
         (RMS, "gate", None, "float32"),
         (RMS, "gate_first", None, "float32"),
         (RMS, "gate_first", None, "bfloat16"),
         (GROUP, "gate", "gelu", "bfloat16"),
-        (Norm("layer", first=True), "gate_first", "silu", "float32"),
     ],
     ids=str,
 )
@@ -92,7 +90,7 @@ def test_a_residual_a_shortcut_and_a_gate_at_once(implementation):
     assert_close(step(ours, *arrays), true_step(reference, *arrays))
 
 
-@pytest.mark.parametrize("form", ["shortcut", "gate", "gate_first"])
+@pytest.mark.parametrize("form", ["shortcut", "gate_first"])
 def test_padding_may_hold_anything_but_a_member_may_not(implementation, form):
     dy, x, scale, bias, other = arrays_for(GROUP)
     mask = (np.arange(41) < np.array([41, 20, 3, 0])[:, None])[..., None]

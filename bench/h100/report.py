@@ -35,9 +35,9 @@ def _kernel_table(rows):
 def markdown(results):
     suites = results["suites"]
     parts = [
-        "# Memory traffic, compiled for an H100",
-        f"JAX {results['jax']}, Flax {results['flax']}. Nothing here was run: these are bytes, and not times. "
-        "[The method](../../accelerators.md#how-traffic-is-counted) says what they leave out.",
+        f"# H100 traffic with JAX {results['jax']}",
+        f"Compiled with Flax {results['flax']}. Nothing here was run: these are bytes, and not times. "
+        "[The method](../../design.md#how-traffic-is-counted) says what they leave out.",
         "The columns jaxnorm and Flax give a layer's traffic as a multiple of the floor. "
         "Kernels and temporary memory are given for jaxnorm, then Flax. "
         "For the forms that Flax lacks, plain `jax.numpy` stands in its column.",

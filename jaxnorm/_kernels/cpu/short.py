@@ -68,6 +68,12 @@ def short(call: Call, scratch: int, unit: int, first_step: int, last_step: int) 
     if unit == plan.units:
         return
     batch, start = unit // plan.units_per_sample, unit % plan.units_per_sample * plan.span
+    for row in range(batch * plan.run, (batch + 1) * plan.run):  # A table has a row for each member with its own γ.
+        for entry in range(row * plan.groups + start, row * plan.groups + min(start + plan.span, plan.groups)):
+            if call.has.scale_sums:
+                call.at.scale_sums[entry] = 0
+            if call.has.bias_sums:
+                call.at.bias_sums[entry] = 0
     for sample in range(batch * plan.samples_per_table, (batch + 1) * plan.samples_per_table):
         stop = min(start + plan.span, plan.groups, plan.sets - sample * plan.groups)
         for first in range(start, stop, LANES):

@@ -108,14 +108,12 @@ class Block:
         return [None if table is None else self.frame.read(table, index, True, self.valid) for index in rows]
 
     def accumulate(self, sums: Buffer, members: list[Vector]) -> None:
-        """Add to the batch's table of a parameter's gradient. The batch's first sample starts it."""
+        """Add to the batch's table of a parameter's gradient."""
         b = self.builder
-        starts = b.icmp_signed("==", self.sample, b.mul(self.batch, self.plan.samples_per_table))
         terms = [functools.reduce(operator.add, members)] if self.table_rows == 1 else members
         for row, term in enumerate(terms):
             index = self._in_row(b.add(b.mul(self.batch, I64(self.table_rows)), I64(row)))
-            added = self.frame.read(sums, index, True, self.valid) + term
-            self._store(sums, index, Vector(b, b.select(starts, term.value, added.value)), self.valid)
+            self._store(sums, index, self.frame.read(sums, index, True, self.valid) + term, self.valid)
 
 
 def on_block(body: Callable[[Block], None]) -> Callable[[Call, int, int, int, int], None]:
