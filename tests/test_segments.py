@@ -104,6 +104,13 @@ class TestTheRules:
             placed = jax.device_put((ids, *arrays), (P("data"), *specs))
             assert_close(jax.jit(lambda ids, *a: step(partial(run, ids), *a))(*placed), want)
 
+    def test_export_for_any_number_of_rows(self):
+        ids, (_, x, *_) = problem(700, 3)
+        (rows,) = jax.export.symbolic_shape("rows")
+        kinds = jax.ShapeDtypeStruct((rows, 3), "float32"), jax.ShapeDtypeStruct((rows,), "int32")
+        exported = jax.export.export(jax.jit(lambda x, ids: ours(ids, 6)(x)))(*kinds)
+        assert_close(exported.call(x, ids), one_by_one(x, ids=ids, count=6))
+
     def test_packed_sequences(self):
         x, ids = normal(2, 5, 3), np.array([[0, 0, 1, 1, -1], [0, 0, 0, 1, 1]])
         together = one_by_one(x.reshape(10, 3), ids=ids.ravel(), count=2).reshape(x.shape)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxnorm._math.operands import Statistics
 from jaxnorm._math.statistics import settled
-from jaxnorm._math.sums import inside, rounded
+from jaxnorm._math.sums import inside, rounded, two_sum
 
 Number = TypeVar("Number", float, np.ndarray, Array)
 
@@ -55,10 +55,7 @@ class Tally(NamedTuple):
 
 def _advanced(number: tuple[Array, Array], step: Array) -> tuple[Array, Array]:
     """A number in two floats, plus `step`. The barrier keeps XLA from regrouping sums of constants."""
-    high, low = lax.optimization_barrier((number[0], number[1] + rounded(step)))
-    total = high + low
-    taken = total - high
-    return total, (high - (total - taken)) + (low - taken)
+    return two_sum(*lax.optimization_barrier((number[0], number[1] + rounded(step))))
 
 
 def merge_pair(a: Tally, b: Tally) -> Tally:

@@ -76,6 +76,13 @@ def rounded(x: Array) -> Array:
     return nan_if_infinite(x)
 
 
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """a + b, and what rounding left of it."""
+    total = a + b
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
 @jax.custom_jvp
 def only_derivative(x: Array) -> Array:
     """0, with the derivatives of x. XLA drops the work behind x unless it is differentiated."""

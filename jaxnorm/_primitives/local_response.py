@@ -1,38 +1,30 @@
 """The three primitives of local response norm."""
 
-from typing import cast
-
-import jax
 from jax import Array
 
 from jaxnorm._math import local_response as formulas
 from jaxnorm._math.local_response import Linearized, Window
-from jaxnorm._primitives.operation import Lowering, Operation, type_of
-
-
-def _like(x: Array) -> Array:
-    return cast(Array, type_of(x).update(weak_type=False))
+from jaxnorm._primitives.operation import Lowering, Operation, pushed_forward, type_like
 
 
 def _tangent_formula(window: Window, at: Linearized) -> Array:
-    (dy,) = jax.linear_transpose(lambda dy: formulas.backward(window, Linearized(at.x, dy)), at.x)(at.change)
-    return dy
+    return pushed_forward(lambda dy: formulas.backward(window, Linearized(at.x, dy)), type_like(at.x), at.change)
 
 
 forward: Operation[Window, Array, Array] = Operation(
     "local_forward",
     formulas.forward,
-    types=lambda _, x: _like(x),
+    types=lambda _, x: type_like(x),
     x_of=lambda x: x,
     lowering=Lowering(lambda backend: backend.local_response_forward, lambda window, _, x: forward(window, x)),
 )
 tangent: Operation[Window, Linearized, Array] = Operation(
-    "local_tangent", _tangent_formula, types=lambda _, at: _like(at.x), x_of=lambda at: at.x
+    "local_tangent", _tangent_formula, types=lambda _, at: type_like(at.x), x_of=lambda at: at.x
 )
 backward: Operation[Window, Linearized, Array] = Operation(
     "local_backward",
     formulas.backward,
-    types=lambda _, at: _like(at.x),
+    types=lambda _, at: type_like(at.x),
     x_of=lambda at: at.x,
     lowering=Lowering(lambda backend: backend.local_response_backward, lambda window, _, at: backward(window, at)),
 )

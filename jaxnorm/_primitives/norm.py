@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
-from jax.interpreters import ad
 
 from jaxnorm._arrays.axes import Axes, collapsed
 from jaxnorm._arrays.dtypes import wide_dtype
@@ -24,7 +23,7 @@ from jaxnorm._math.operands import (
     Statistics,
 )
 from jaxnorm._primitives import across
-from jaxnorm._primitives.operation import Lowering, MappedAxis, Operation, type_of
+from jaxnorm._primitives.operation import Lowering, MappedAxis, Operation, pushed_forward, type_like, type_of
 
 
 class TangentInputs(NamedTuple):
@@ -33,11 +32,8 @@ class TangentInputs(NamedTuple):
 
 
 def _like(a: Array, dtype: np.dtype | None = None, reduced: Axes = ()) -> Array:
-    """The type of a result, in the place of an array."""
-    kind, shape = type_of(a), collapsed(a.shape, reduced)
-    return cast(
-        Array, kind.update(shape=shape, dtype=dtype or a.dtype, weak_type=False, sharding=sharding_like(kind, shape))
-    )
+    shape = collapsed(a.shape, reduced)
+    return type_like(a, shape=shape, dtype=dtype or a.dtype, sharding=sharding_like(type_of(a), shape))
 
 
 def _forward_types(spec: Spec, inputs: Inputs | Saved) -> Outputs:
@@ -82,15 +78,8 @@ def _pull_back(
 
 
 def _tangent_formula(spec: Spec, operands: TangentInputs) -> OutputGradients:
-    """The transpose of the backward pass, so that forward mode needs no formula of its own."""
-    saved, changes = operands
-    pull_back = functools.partial(_pull_back, formulas.backward, spec, saved)
-    push = jax.linear_transpose(pull_back, jax.tree.map(ad.zeros_like_aval, _output_gradient_types(spec, saved)))
-    zeros = jax.tree.map(ad.zeros_like_aval, _input_gradient_types(spec, saved))
-    (found,) = push(
-        InputGradients(*(z if change is None else change for z, change in zip(zeros, changes, strict=True)))
-    )
-    return found
+    pull_back = functools.partial(_pull_back, formulas.backward, spec, operands.saved)
+    return pushed_forward(pull_back, _output_gradient_types(spec, operands.saved), operands.changes)
 
 
 def _forward_jvp(spec: Spec, inputs: Inputs, changes: Inputs) -> tuple[Outputs, Outputs]:

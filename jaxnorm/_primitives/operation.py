@@ -46,6 +46,22 @@ def type_of(value: Array) -> ShapedArray:
     return value if isinstance(value, ShapedArray) else jax.typeof(value)
 
 
+def type_like(value: Array, **changes: object) -> Array:
+    """The type of a result, in the place of an array."""
+    return cast(Array, type_of(value).update(weak_type=False, **changes))
+
+
+def pushed_forward(pull_back: Callable[[Out], Tree], result_types: Out, changes: Tree) -> Out:
+    """The results' changes, by transposing the backward pass, so that forward mode needs no formula of its own.
+
+    `changes` holds None for an operand that does not change.
+    """
+    zeros = jax.tree.map(ad.zeros_like_aval, result_types)
+    push = jax.linear_transpose(lambda gradients: _matching(pull_back(gradients), changes), zeros)
+    (found,) = push(jax.tree.leaves(changes))
+    return found
+
+
 class MappedAxis(NamedTuple):
     """The axis of a `vmap`. An array that it maps has it in front, and so has one axis more than `rank`."""
 

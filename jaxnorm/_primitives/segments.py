@@ -8,13 +8,12 @@ from typing import NamedTuple, cast
 
 import jax
 from jax import Array
-from jax.interpreters import ad
 
 from jaxnorm._arrays.dtypes import wide_dtype
 from jaxnorm._math import segments as formulas
 from jaxnorm._math.operands import InputGradients, Inputs, Outputs, Statistics
 from jaxnorm._math.segments import SegmentInputs, Segments, SegmentsLinearized
-from jaxnorm._primitives.operation import Lowering, Operation, type_of
+from jaxnorm._primitives.operation import Lowering, Operation, pushed_forward, type_like
 
 
 class _TangentInputs(NamedTuple):
@@ -23,15 +22,11 @@ class _TangentInputs(NamedTuple):
     changes: InputGradients
 
 
-def _like(a: Array, **changes: object) -> Array:
-    return cast(Array, type_of(a).update(weak_type=False, **changes))
-
-
 def _forward_types(spec: Segments, at: SegmentInputs) -> Outputs:
     x = at.inputs.x
-    by_set = _like(x, shape=(*x.shape[:-2], spec.size, x.shape[-1]), dtype=wide_dtype(x.dtype))
+    by_set = type_like(x, shape=(*x.shape[:-2], spec.size, x.shape[-1]), dtype=wide_dtype(x.dtype))
     mean = by_set if spec.norm.center else None
-    return Outputs(_like(x, dtype=spec.norm.dtype), None, Statistics(mean, mean, by_set, by_set))
+    return Outputs(type_like(x, dtype=spec.norm.dtype), None, Statistics(mean, mean, by_set, by_set))
 
 
 def _differentiable(inputs: Inputs) -> InputGradients:
@@ -46,14 +41,7 @@ def _tangent_formula(spec: Segments, operands: _TangentInputs) -> Array:
     at, _, changes = operands
     statistics, y = formulas.forward(spec, at).statistics, _forward_types(spec, at).y
     assert statistics is not None and y is not None
-    push = jax.linear_transpose(
-        lambda dy: formulas.backward(spec, SegmentsLinearized(at, statistics, dy)), ad.zeros_like_aval(type_of(y))
-    )
-    zeros = jax.tree.map(lambda a: ad.zeros_like_aval(type_of(a)), _differentiable(at.inputs))
-    (dy,) = push(
-        InputGradients._make(z if change is None else change for z, change in zip(zeros, changes, strict=True))
-    )
-    return dy
+    return pushed_forward(lambda dy: formulas.backward(spec, SegmentsLinearized(at, statistics, dy)), y, changes)
 
 
 def _forward_jvp(spec: Segments, at: SegmentInputs, changes: SegmentInputs) -> tuple[Outputs, Outputs]:
@@ -87,7 +75,7 @@ tangent: Operation[Segments, _TangentInputs, Array] = Operation(
 backward: Operation[Segments, SegmentsLinearized, InputGradients] = Operation(
     "segment_backward",
     lambda spec, operands: backward_formula(spec, operands.at, operands.dy),
-    types=lambda _, operands: jax.tree.map(_like, _differentiable(operands.at.inputs)),
+    types=lambda _, operands: jax.tree.map(type_like, _differentiable(operands.at.inputs)),
     x_of=lambda operands: operands.at.inputs.x,
     lowering=Lowering(lambda backend: backend.segment_backward, lambda spec, _, operands: backward(spec, operands)),
 )

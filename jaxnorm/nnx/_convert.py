@@ -145,9 +145,9 @@ def freeze(model: M, filter: Filter = EVERY_LAYER, *, report: Reporter = log) ->
     γ and β still learn. A subclass that gets around this raises an error, and keeps its statistics.
 
     Args:
-        filter: Which of them. Text matches whole names anywhere in a layer's path, as "backbone" or "stage[12]/*/bn1",
-            and from the model's root if it starts with "/". It can also be a class, a function of the path and the
-            layer such as `nnx.PathContains("stem")`, or a list of filters.
+        filter: Which of them. Text matches whole names anywhere in a layer's path, as `"backbone"` or
+            `"stage[12]/*/bn1"`, and from the model's root if it starts with "/". It can also be a class, a function of
+            the path and the layer such as `nnx.PathContains("stem")`, or a list of filters.
     """
     model = nnx.clone(model)
     layers = _batch_norms("freeze", model, filter)

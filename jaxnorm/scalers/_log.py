@@ -78,7 +78,7 @@ def log(
     axis: Axis | None = None,
     axis_name: Hashable = None,
 ) -> Scaler:
-    """Fit y = log x, log(1 + x), or for all reals sign(x) · log(1 + |x|). Fitting checks the domain.
+    """Fit y = log x, log(1 + x), or for all reals `sign(x) · log(1 + |x|)`. Fitting checks the domain.
 
     >>> print(scalers.log([-5.0, 3.0], form="signed")([-1.0, 0.0]).round(3))
     [-0.693  0.   ]

@@ -59,7 +59,7 @@ class MaxAbs(Affine[AffineOptions, Peak], kinds=["maxabs"]):
 
 
 def maxabs(x: Data, *, axis: Axis | None = None, axis_name: Hashable = None) -> Scaler:
-    """Fit y = x / max |x|. It also takes SciPy's CSR and CSC and JAX's BCOO, and returns the same kind."""
+    """Fit `y = x / max |x|`. It also takes SciPy's CSR and CSC and JAX's BCOO, and returns the same kind."""
     if not is_sparse(x):
         return MaxAbs.fit("maxabs", x, AffineOptions(), axis, axis_name)
     matrix = cast(Sparse, x)

@@ -16,7 +16,7 @@ from jaxnorm._math.covariance import covariance
 from jaxnorm._math.inverse_root import matmul
 from jaxnorm._math.operands import Statistics
 from jaxnorm._math.statistics import around, measure
-from jaxnorm._math.sums import inside, sum_each
+from jaxnorm._math.sums import inside, sum_each, two_sum
 from jaxnorm.scalers._core.device_order import values_at
 from jaxnorm.scalers._core.precise import (
     SHRINK,
@@ -30,7 +30,6 @@ from jaxnorm.scalers._core.precise import (
     root,
     split,
     stored_dtype,
-    two_sum,
 )
 from jaxnorm.scalers._core.reading import Reading
 from jaxnorm.scalers._core.rows import HUGE, Line, Ranks, rounding_of

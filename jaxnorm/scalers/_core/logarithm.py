@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorm.scalers._core.precise import Parts, Precise, Real, namespace, two_sum, value
+from jaxnorm._math.sums import two_sum
+from jaxnorm.scalers._core.precise import Parts, Precise, Real, namespace, value
 from jaxnorm.scalers._core.table import Table
 
 _BITS = 10

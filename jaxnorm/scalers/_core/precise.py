@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorm._arrays.pieces import LOW_BITS
-from jaxnorm._math.sums import rounded
+from jaxnorm._math.sums import rounded, two_sum
 from jaxnorm.scalers._core.chunks import inner_loops
 
 Real: TypeAlias = np.ndarray | Array
@@ -76,13 +76,6 @@ def gap(a: Precise | Parts, b: Precise) -> Real:
     b = lax.optimization_barrier(b * SHRINK)  # XLA would add up the pieces of a constant first.
     first, second, third = ((a[i] * SHRINK if i < len(a) else 0) - b[i] for i in range(3))
     return first + second + third
-
-
-def two_sum(a: Real, b: Real) -> tuple[Real, Real]:
-    """a + b, and what rounding left of it."""
-    total = a + b
-    part = total - a
-    return total, (a - (total - part)) + (b - part)
 
 
 def nudge(a: Precise, step: Real | float) -> Precise:
