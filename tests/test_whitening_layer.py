@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jaxnorm as jn
 import jaxnorm.linen
 import jaxnorm.nnx
-from jaxnorm._math.inverse_root import inverse_root
+from jaxnorm._math.inverse_root import decompose
 from tests.oracle import assert_close, normal, plain, step
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -52,6 +52,10 @@ def test_gradients(x64):
         max(jn.check_gradients(forward, lambda *a: step(forward, *a)[1:], *map(np.float64, (X, SCALE, BIAS))).values())
         < 1e-10
     )
+
+    def inverse_root(covariance):
+        return decompose(covariance).inverse_root
+
     assert jn.check_gradients(inverse_root, jn.backward.inverse_root, covariance(X))["covariance"] < 1e-10
     x, (dy, direction) = np.array([[1.0, 0], [-1, 0], [0, 1], [0, -1]]), np.float64(normal(2, 4, 2))
     central = np.vdot(dy, whiten(x + 1e-6 * direction) - whiten(x - 1e-6 * direction)) / 2e-6

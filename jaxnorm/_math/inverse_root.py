@@ -83,10 +83,6 @@ def decompose(covariance: Matrix, noise: Matrix | None = None, each_vector: bool
     return Decomposition(matmul(principal, vectors.mT), vectors, roots, resolved[..., 0, :])
 
 
-def inverse_root(covariance: Matrix) -> Matrix:
-    return decompose(covariance).inverse_root
-
-
 def decomposition_derivative(step: Array, at: Decomposition[Array]) -> tuple[Array, Array]:
     """How Σ^(−1/2) and U change as Σ does by `step`.
 

@@ -74,7 +74,7 @@ class Chain(Composite, kinds=["chain"]):
         self._check_mergeable()
         steps, x = [], cast(Data | Reading, chunk)
         for step in self.steps[:-1]:
-            steps.append(step if step.kind == "from_statistics" else step.update(cast(Data, x), axis_name=axis_name))
+            steps.append(step.update(cast(Data, x), axis_name=axis_name) if step.learns else step)
             x = _pass_on(step, x)
         return self._with_steps([*steps, self.steps[-1].update(cast(Data, x), weights=weights, axis_name=axis_name)])
 

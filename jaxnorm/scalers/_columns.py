@@ -148,9 +148,7 @@ class Columns(Composite, kinds=["columns"]):
     def update(self, chunk: Data, *, weights: Data | None = None, axis_name: Hashable = None) -> Self:
         pick = self._picker(chunk, inverse=False)
         return self._with_steps(
-            step
-            if step.kind == "from_statistics"
-            else step.update(cast(Data, pick(group)), weights=weights, axis_name=axis_name)
+            step.update(cast(Data, pick(group)), weights=weights, axis_name=axis_name) if step.learns else step
             for step, group in zip(self.steps, self.groups.scaled, strict=True)
         )
 

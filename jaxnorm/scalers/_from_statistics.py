@@ -24,6 +24,9 @@ class Given(NamedTuple):
 
 
 class FromStatistics(Affine[AffineOptions, Given], kinds=["from_statistics"]):
+    learns = False
+    has_range = True
+
     def _center_and_spread(self) -> tuple[Precise, Real]:
         mean, std, low, high = self.fitted
         if mean is not None and std is not None:

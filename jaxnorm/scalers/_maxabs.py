@@ -35,9 +35,8 @@ class MaxAbs(Affine[AffineOptions, Peak], kinds=["maxabs"]):
         return Peak(count, namespace(count).where(-least[0] > most[0], -least, most))
 
     def _center_and_spread(self) -> tuple[Precise, Real]:
-        return namespace(self.fitted.peak).zeros(self.fitted.peak.shape, self.fitted.peak.dtype), value(
-            self.fitted.peak
-        ) * SHRINK
+        peak = self.fitted.peak
+        return namespace(peak).zeros_like(peak), value(peak) * SHRINK
 
     def _rescale(self, x: Sparse, power: int) -> Array:
         self.table.check_shape(self.kind, x.shape)

@@ -14,6 +14,8 @@ from jaxnorm.scalers._core.summaries import Extremes
 
 
 class MinMax(Affine[AffineOptions, Extremes], kinds=["minmax"]):
+    has_range = True
+
     @classmethod
     def _fit(cls, sample: Sample, options: AffineOptions) -> Extremes:
         return sample.extremes()

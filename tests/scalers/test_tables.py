@@ -132,6 +132,17 @@ def test_a_pandas_table_keeps_its_index_and_labels():
     )
 
 
+def test_a_step_with_given_statistics_is_kept_in_a_merge():
+    table = pd.DataFrame({"a": [1.0, 2, 3, 6], "target": [0, 5, 10, 20]})
+
+    def fit(rows, high=10):
+        return scalers.columns(rows, {"a": scalers.zscore, "target": scalers.from_statistics(low=0, high=high)})
+
+    assert_close(fit(table[:3]).merge(fit(table[3:]))(table), fit(table)(table))
+    with pytest.raises(ValueError, match="from_statistics"):
+        fit(table).merge(fit(table, high=20))
+
+
 def test_groups_fitted_scalers_and_single_rows():
     table = pd.DataFrame({"a": [1.0, 2, 3, 4], "target": [0, 5, 10, 20], "b": [2.0, 1, 6, 3], "kept": [9, 8, 7, 6]})
     fits = {("b", "a"): scalers.whiten, "target": scalers.from_statistics(low=0, high=10)}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -33,6 +33,8 @@ def checked_range(caller: str, feature_range: tuple[float, float]) -> tuple[floa
 
 
 class Affine(Fitted[O, S]):
+    has_range: ClassVar[bool] = False  # whether its function offers the options `least`, `most` and `clip`
+
     def _center_and_spread(self) -> tuple[Precise, Real]:
         """The spread is times SHRINK, as `gap` gives it."""
         raise NotImplementedError
@@ -52,6 +54,8 @@ class Affine(Fitted[O, S]):
     def line(self) -> Line:
         (center, spread), options = self._measured, self.options
         spread = spread + (spread == 0) * SHRINK + self._unseen()  # A constant feature gets the divisor 1.
+        if not self.has_range:
+            return Line(center, spread)
         lowest, highest = choose(options.clip, options.least, -np.inf), choose(options.clip, options.most, np.inf)
         return Line(center, spread, options.most - options.least, options.least, lowest, highest)
 

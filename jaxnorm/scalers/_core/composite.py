@@ -4,7 +4,10 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Self, TypeAlias, cast
 
-from jaxnorm.scalers._core.precise import Real
+import jax
+import numpy as np
+
+from jaxnorm.scalers._core.precise import Real, is_concrete
 from jaxnorm.scalers._core.reading import Data
 from jaxnorm.scalers._core.scaler import Scaler
 
@@ -17,6 +20,13 @@ def fitted_by(fit: Fit, x: Data, caller: str) -> Scaler:
     if not isinstance(scaler, Scaler):
         raise TypeError(f"{caller}: {fit!r} gave a {type(scaler).__name__}. Pass a function that fits a scaler.")
     return scaler
+
+
+def _merged(first: Scaler, second: Scaler) -> Scaler:
+    """A step that does not learn must be the same in both. If it is not, its own `merge` refuses."""
+    (ours, form), (theirs, other_form) = jax.tree.flatten(first), jax.tree.flatten(second)
+    stays = not first.learns and form == other_form and is_concrete((ours, theirs))  # type: ignore[operator]
+    return first if stays and all(map(np.array_equal, ours, theirs)) else first.merge(second)
 
 
 class Composite(Scaler):
@@ -38,7 +48,7 @@ class Composite(Scaler):
         self._check_alike(other)
         if len(other.steps) != len(self.steps):
             raise ValueError(f"{self.kind}: cannot merge {self!r} with {other!r}. Fit both the same way.")
-        return self._with_steps(a.merge(b) for a, b in zip(self.steps, other.steps, strict=True))
+        return self._with_steps(map(_merged, self.steps, other.steps))
 
     def __repr__(self) -> str:
         return f"{self.kind}({', '.join(map(repr, self.steps))})"

@@ -5,9 +5,10 @@ from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxnorm._arrays.axes import Axes, collapsed, others
+from jaxnorm._arrays.axes import Axes, others
 from jaxnorm._arrays.dtypes import widen
 from jaxnorm._arrays.pieces import LOW_BITS
 from jaxnorm._kernels.xla import cpu, general
@@ -15,6 +16,7 @@ from jaxnorm._math.collectives import Devices
 from jaxnorm._math.covariance import covariance
 from jaxnorm._math.inverse_root import matmul
 from jaxnorm._math.operands import Statistics
+from jaxnorm._math.pivot import first_member
 from jaxnorm._math.statistics import around, measure
 from jaxnorm._math.sums import inside, sum_each, two_sum
 from jaxnorm.scalers._core.device_order import values_at
@@ -155,7 +157,7 @@ class DeviceSample:
 
         def quickly_if_all_is_well() -> Statistics:
             """One pass, around the earlier mean or else the first row."""
-            rows, first = self.table.rows(x.shape), lax.slice(x, (0,) * x.ndim, collapsed(x.shape, axes))
+            rows, first = self.table.rows(x.shape), first_member(x, axes)
             settled = self.rows <= 16 * earlier.count[0]  # What cancels is then small beside the union's variance.
             pivot = lax.stop_gradient(jnp.where(settled, earlier.mean[0].astype(x.dtype), first))
             deviation = x - pivot
@@ -230,10 +232,26 @@ class DeviceBatch:
         return self.reading._replace(values=y, lower=tuple(map(jnp.asarray, lower)), computed=True)
 
     def affine(self, line: Line) -> Reading:
-        # A gap becomes the center, or a huge quotient could still reach the gradients.
-        distance = inside(jnp.asarray(gap(self._parts, line.center)), self._present)
-        y = distance / line.spread * line.width + line.shift
-        return self._result(jnp.where(y < line.lowest, line.lowest, jnp.where(y > line.highest, line.highest, y)))
+        is_bounded = not (isinstance(line.highest, float) and line.highest == np.inf)
+
+        def scaled(parts: Parts, line: Line, present: Array | None = None) -> Array:
+            y = inside(jnp.asarray(gap(parts, line.center)), present) / line.spread * line.width + line.shift
+            return (
+                jnp.where(y < line.lowest, line.lowest, jnp.where(y > line.highest, line.highest, y))
+                if is_bounded
+                else y
+            )
+
+        def with_gaps(parts: Parts, line: Line) -> Array:
+            """A gap becomes the center, or a huge quotient could still reach the gradients."""
+            present = ~jnp.isnan(parts[0])
+            return jnp.where(present, scaled(parts, line, present), lax.stop_gradient(parts[0]))
+
+        # NaN passes through by itself, so only a derivative pays for the gaps. The longer loop would make XLA wake
+        # a second thread, even for a small batch.
+        lean = jax.custom_jvp(lambda parts, line: scaled(parts, line))
+        lean.defjvp(functools.partial(jax.jvp, with_gaps))
+        return self.reading._replace(values=lean(self._parts, line), lower=(), computed=True)
 
     def mix(self, center: Precise, matrix: Real, *, inverse: bool, cancels: Real | bool = False) -> Reading:
         (axis,), complete = self._table.features, self._present.all(self._table.features, keepdims=True)

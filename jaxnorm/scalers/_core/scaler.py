@@ -34,6 +34,7 @@ class Scaler:
     layout: Hashable = ()  # Tuples of numbers and text, for what `table` does not say about the data.
 
     kinds: ClassVar[dict[str, type[Scaler]]] = {}
+    learns: ClassVar[bool] = True  # One that does not stays as it is while the other steps of a composite learn.
 
     def __init_subclass__(cls, kinds: Sequence[str] = ()) -> None:
         super().__init_subclass__()
