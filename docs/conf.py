@@ -1,7 +1,10 @@
 """Sphinx's settings. The site is built from the repository's root, so that the pages' links work in both places."""
 
+import inspect
 import re
 from pathlib import Path
+
+from flax import linen, nnx
 
 project, root_doc = "jaxnorm", "README"
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
@@ -11,7 +14,9 @@ myst_enable_extensions, myst_heading_anchors = ["dollarmath"], 3
 nb_execution_mode = "off"  # The notebooks hold the outputs of a full run.
 
 default_role = "code"
-autodoc_default_options = {"members": True}
+autodoc_default_options = {"members": True, "special-members": "__call__"}
+autodoc_member_order = "bysource"  # For a module, this is the order of `__all__`.
+autodoc_typehints = "none"  # Sphinx would spell out each alias, such as the ten types that count as an array.
 autodoc_inherit_docstrings, autodoc_preserve_defaults = False, True
 napoleon_use_ivar, maximum_signature_line_length, toc_object_entries_show_parents = True, 90, "hide"
 
@@ -33,5 +38,26 @@ def _add_contents(_, name, source):
         source[0] += "\n".join(["\n```{toctree}", ":hidden:", f":caption: {caption}", *listed, "```\n"])
 
 
+def _layer_signature(app, what, name, layer, *_):
+    """A layer's own options. Sphinx would show the signature of nnx's metaclass, and the addresses of initializers."""
+    if what != "class" or not issubclass(layer, (nnx.Module, linen.Module)):
+        return None
+    shown = []
+    for option in inspect.signature(layer.__init__).parameters.values():
+        if option.name not in ("self", "parent", "name"):
+            is_plain = option.default is option.empty or isinstance(option.default, (int, float, str, type(None)))
+            shown.append(option.replace(annotation=option.empty, default=option.default if is_plain else ...))
+    return str(inspect.Signature(shown)).replace("Ellipsis", "..."), None
+
+
+def _skip_member(app, what, name, member, *_):
+    """Fields are in their class's signature already. A layer's call is shown even where it has no docstring."""
+    if name.endswith("_init") or str(member.__doc__).startswith("Alias for field"):
+        return True
+    return False if name == "__call__" and inspect.isfunction(member) else None
+
+
 def setup(app):
     app.connect("source-read", _add_contents)
+    app.connect("autodoc-process-signature", _layer_signature)
+    app.connect("autodoc-skip-member", _skip_member)

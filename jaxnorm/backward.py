@@ -35,21 +35,21 @@ from jaxnorm._math.inverse_root import inverse_root_derivative
 from jaxnorm._primitives.segments import backward_formula
 
 __all__ = [
+    "normalize",
     "Gradients",
     "batch_norm_inference",
-    "d_bias",
-    "d_mean",
-    "d_scale",
-    "d_var",
-    "d_x",
-    "d_x_hat",
     "group_norm",
-    "inverse_root",
-    "local_response_norm",
-    "normalize",
     "segment_norm",
+    "local_response_norm",
     "spectral_norm",
     "unit_norm",
+    "d_x_hat",
+    "d_var",
+    "d_mean",
+    "d_x",
+    "d_scale",
+    "d_bias",
+    "inverse_root",
 ]
 
 

@@ -35,7 +35,7 @@ class Disagreement(NamedTuple):
 
     @property
     def odd_one_out(self) -> str:
-        """The one that is left over by the closest pair: "backward", "jax.grad" or "finite differences"."""
+        """Which of "backward", "jax.grad" and "finite differences" is left over by the closest pair."""
         errors = [error for error in self if error is not None]
         if len(errors) < len(self):
             return "backward"

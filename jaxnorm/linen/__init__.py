@@ -11,17 +11,17 @@ from jaxnorm.linen._scale import Scale
 
 __all__ = [
     "BatchNorm",
-    "DecorrelatedBatchNorm",
+    "LayerNorm",
+    "RMSNorm",
     "GroupNorm",
     "InstanceNorm",
-    "LayerNorm",
     "LocalResponseNorm",
-    "RMSNorm",
+    "DecorrelatedBatchNorm",
     "Scale",
     "convert",
     "diagnose",
-    "fold",
-    "freeze",
     "recalibrate",
+    "freeze",
     "use_batch_statistics",
+    "fold",
 ]
