@@ -62,7 +62,7 @@ def test_a_case_that_gets_worse_is_reported(stored):
 
 
 def test_every_case_is_stored_for_both_versions():
-    listed = {str(case) for case in cases.LAYERS + cases.BLOCKS + cases.KERNELS}
+    listed = {str(case) for case in cases.LAYERS + cases.BLOCKS + cases.FORMS + cases.KERNELS}
     assert [{row["case"] for rows in run["suites"].values() for row in rows} for run in STORED] == [listed] * 2
 
 

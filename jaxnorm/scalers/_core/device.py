@@ -236,12 +236,11 @@ class DeviceBatch:
 
         def scaled(parts: Parts, line: Line, present: Array | None = None) -> Array:
             y = inside(jnp.asarray(gap(parts, line.center)), present) / line.spread * line.width + line.shift
-            return (
-                jnp.where(y < line.lowest, line.lowest, jnp.where(y > line.highest, line.highest, y))
-                if is_bounded
-                else y
-            )
+            if not is_bounded:
+                return y
+            return jnp.where(y < line.lowest, line.lowest, jnp.where(y > line.highest, line.highest, y))
 
+        @jax.numpy_rank_promotion("allow")  # A derivative's rule is traced later, outside `dispatch.run`.
         def with_gaps(parts: Parts, line: Line) -> Array:
             """A gap becomes the center, or a huge quotient could still reach the gradients."""
             present = ~jnp.isnan(parts[0])
