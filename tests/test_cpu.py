@@ -112,6 +112,7 @@ def test_a_sample_does_not_depend_on_its_neighbours():
         (Norm("layer"), (1, 300), "x is tiny"),
         (Norm("layer"), (256, 256), "for the statistics, and XLA for y"),
         (Norm("batch"), (256, 256), "for the statistics, and XLA for y"),
+        (Norm("rms"), (256, 256), "for the statistics, and XLA for y"),
         (Norm("batch"), (40, 100, 3), "so few channels"),
     ],
     ids=str,
@@ -120,7 +121,8 @@ def test_what_is_left_to_xla_is_as_right_as_the_kernels(norm, shape, reason):
     dy, x, scale, bias = norm.arrays(shape)
     assert reason in jn.explain(norm, x, scale, bias)[0].reason
     check_step(norm, (dy, x + 1e6, scale, bias))
-    assert not norm(jnp.full(shape, 1234567.9), scale).any()
+    if norm.kind != "rms":
+        assert not norm(jnp.full(shape, 1234567.9), scale).any()
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxnorm._kernels.backend import Unsupported
 from jaxnorm._kernels.layout import Layout
+from jaxnorm._kernels.xla import cpu_table
 from jaxnorm._kernels.xla.cpu import is_tiny
 from jaxnorm._math.activations import ACTIVATIONS
 from jaxnorm._math.operands import Inputs, Saved, Spec
@@ -41,6 +42,8 @@ def check_worth_a_kernel(spec: Spec, operands: Inputs | Saved, layout: Layout, b
     if spec.implementation != "auto":
         return
     _, _, groups, width, run = layout.view
+    if isinstance(operands, Inputs) and cpu_table.applies(spec, operands):
+        raise Unsupported("XLA can merge an MLP on so many rows into one loop, but not across a kernel")
     if spec.given and not backward:
         raise Unsupported("with known statistics, XLA fuses the pass into its neighbours")
     if (groups * width if run == 1 else run) < _FEWEST_LANES and operands.x.size >= 1 << 13:
@@ -55,8 +58,9 @@ def leaves_y_to_xla(spec: Spec, inputs: Inputs, layout: Layout) -> bool:
     size = inputs.x.size
     if spec.implementation != "auto" or spec.dtype is None or size < 1 << 15 or not _is_plain(spec, inputs):
         return False
-    is_layer_norm = layout.family == "rows" and spec.center and layout.table_length == layout.view.run
-    if not (is_layer_norm or _is_batch_like(layout)):
+    # RMS norm on more than two axes is a transformer's, where the whole kernel does better.
+    on_rows = layout.family == "rows" and layout.table_length == layout.view.run and (spec.center or inputs.x.ndim == 2)
+    if not (on_rows or _is_batch_like(layout)):
         return False
     if size <= 1 << 17:  # Even with nothing to fuse, XLA writes y in place, on the core that has x in its cache.
         return True

@@ -8,7 +8,7 @@ import functools
 from jax import Array, lax
 
 from jaxnorm._kernels.backend import Site, Traced
-from jaxnorm._kernels.xla import cpu, general, gpu, gpu_rows
+from jaxnorm._kernels.xla import cpu, cpu_table, general, gpu, gpu_rows
 from jaxnorm._kernels.xla.general import Strategy
 from jaxnorm._math import local_response, segments
 from jaxnorm._math.activations import ACTIVATIONS
@@ -34,6 +34,8 @@ def _strategy(spec: Spec, site: Site) -> Strategy:
 
 
 def forward(spec: Spec, inputs: Inputs, site: Site) -> Traced[Outputs]:
+    if site.platform == "cpu" and cpu_table.applies(spec, inputs):
+        return Traced(cpu_table.forward(spec, inputs), _DESCRIPTION)
     arrangement = gpu_rows if _is_gpu(site) and gpu_rows.applies(spec, inputs, site.partitioned) else general
     return Traced(arrangement.forward(spec, inputs, _strategy(spec, site)), _DESCRIPTION)
 
