@@ -33,6 +33,12 @@ CPU = [
     Network(networks.decode, (1, 1, 320), 320, depth=2),
     Network(networks.unet_block, (4, 20, 20, 128), 128),
 ]
+# An MLP that predicts for a whole table at once. XLA treats these sizes differently, so they are reported apart.
+TABLES = [
+    Network(block, (rows, 30), width)
+    for block in (networks.mlp, networks.rms_mlp)
+    for rows, width in ((5000, 192), (10000, 256), (50000, 128), (24000, 384), (6000, 1024))
+]
 ACCELERATOR = [
     Network(networks.mlp, (4096, 256), 1024),
     Network(networks.lstm, (100, 64, 256), 512),
@@ -99,6 +105,12 @@ def models(wanted):
         for what in passes(network):
             functions, arguments = programs(network, what)
             yield record(network, what, compare(functions, seconds=4 if what == "step" else 2, **arguments))
+
+
+def tables(wanted):
+    for network in filter(wanted, TABLES):
+        functions, arguments = programs(network, "forward")
+        yield record(network, "forward", compare(functions, seconds=2, **arguments))
 
 
 def folding(wanted):

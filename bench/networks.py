@@ -49,6 +49,10 @@ def batch_mlp(layers, x, width):
     return mlp(layers, x, width, "BatchNorm")
 
 
+def rms_mlp(layers, x, width):
+    return mlp(layers, x, width, "RMSNorm")
+
+
 def _scanned(cell, state, x):
     """The outputs of `cell(state, input) -> (state, output)` over x of shape (time, batch, features)."""
 

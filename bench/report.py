@@ -83,13 +83,14 @@ def _models(rows):
 
 
 def markdown(results):
-    title = "# Times of the scalers" if list(results["suites"]) == ["scalers"] else "# Benchmark results"
+    own_pages = {("scalers",): "# Times of the scalers", ("tables",): "# Times of MLPs on large tables"}
+    title = own_pages.get(tuple(results["suites"]), "# Benchmark results")
     parts = [title, "; ".join(f"{key} {value}" for key, value in results["machine"].items()) + "."]
     parts.append("A ratio above 1 means that jaxnorm is ahead. The floor's ratio is the share of it that is reached.")
     parts[-1] += ' On a CPU, the ratios to PyTorch and the floor use "alone", which is jaxnorm timed as they are.'
     for suite, rows in results["suites"].items():
         summary = [_summary_of_norms(rows)] if suite == "norms" else []
-        parts += [f"## {suite}", *(_models(rows) if suite == "models" else [*summary, _table(rows)])]
+        parts += [f"## {suite}", *(_models(rows) if suite in ("models", "tables") else [*summary, _table(rows)])]
     return "\n\n".join(parts) + "\n"
 
 

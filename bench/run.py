@@ -16,6 +16,7 @@ from bench import report
 
 SUITES = {
     "models": "models",
+    "tables": "models",
     "norms": "norms",
     "pytorch": "pytorch",
     "floor": "floor",

@@ -25,7 +25,7 @@ class Spec(NamedTuple):
     given: bool = False  # The statistics are inputs, as in inference, and do not depend on x.
     adds_residual: bool = False
     implementation: Implementation = "auto"
-    for_backward: bool = False  # A backward pass is likely to follow. This hint changes no result.
+    for_backward: bool = False  # A backward pass is likely to follow. This hint changes at most the rounding.
     gate_first: bool = False  # There is a gate, and it multiplies x instead of y.
 
 
