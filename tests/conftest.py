@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import jax
 import pytest
@@ -9,6 +10,9 @@ from jaxnorm._primitives import operation
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# The suite's time goes into tracing and compiling, which these two settings shorten.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000)
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
