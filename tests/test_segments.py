@@ -121,6 +121,9 @@ class TestTheRules:
         times, want = 1_700_000_000 + np.array([0, 50, 10, 70, 3]), np.array([-1, -1, 1, 1, 0])
         for ids in ([0, 1, 0, 1, 2**40], pd.array([0, 1, 0, 1, None], "Int64"), jnp.uint8([0, 1, 0, 1, 255])):
             assert_close(jn.segment_norm(times, ids, num_segments=2), want)
+        for dtype in ("int8", "uint8", "uint16", "uint32", "uint64"):
+            ids = np.array([0, 1, 0, 1, np.iinfo(dtype).max], dtype)
+            assert_close(jn.segment_norm(times, ids, num_segments=2), want)
         assert jn.segment_norm(np.zeros((0, 3)), [], num_segments=2).shape == (0, 3)
         assert not jn.segment_norm(np.ones((2, 3)), [0, 0], num_segments=0).any()
 

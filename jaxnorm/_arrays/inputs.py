@@ -76,7 +76,8 @@ def as_ids(value: Data, name: str) -> Array | np.ndarray:
         return array
     if array.dtype.kind == "f" and not np.array_equal(array, array.round(), equal_nan=True):
         return array
-    return np.where((array >= 0) & (array < np.float64(2**31)), array, -1).astype(np.int32)
+    fits = (array >= 0) & (array < np.float64(2**31))
+    return np.where(fits, array, np.int32(-1)).astype(np.int32)  # A plain −1 would not fit unsigned ids.
 
 
 def as_input(value: Data, name: str) -> Array | np.ndarray | Pieces:
