@@ -31,7 +31,7 @@ def forward(spec: Spec, inputs: Inputs, site: Site) -> Traced[Outputs]:
     division.check_not_tiny(spec, inputs.x)
     if short := ShortSets.of(spec, inputs, layout):
         return Traced(short.forward(spec, inputs), "the kernel for short sets")
-    division.check_worth_a_kernel(spec, inputs, layout, backward=False)
+    division.check_worth_a_kernel(spec, inputs, layout)
     if not division.leaves_y_to_xla(spec, inputs, layout):
         return Traced(launch.forward(spec, inputs, layout), f"the {layout.family} kernel")
     statistics = launch.forward(Spec(spec.axes, spec.center), Inputs(inputs.x), layout).statistics
@@ -46,7 +46,7 @@ def backward(spec: Spec, operands: BackwardInputs, site: Site) -> Traced[InputGr
     division.check_not_tiny(spec, operands.saved.x)
     if short := ShortSets.of(spec, operands.saved, layout):
         return Traced(short.backward(spec, operands), "the kernel for short sets")
-    division.check_worth_a_kernel(spec, operands.saved, layout, backward=True)
+    division.check_worth_a_kernel(spec, operands.saved, layout)
     return Traced(launch.backward(spec, operands, layout), f"the {layout.family} kernel")
 
 

@@ -37,19 +37,20 @@ def check_not_tiny(spec: Spec, x: Array) -> None:
         raise Unsupported("x is tiny, and a call would keep XLA from compiling a loop around it as one piece")
 
 
-def check_worth_a_kernel(spec: Spec, operands: Inputs | Saved, layout: Layout, backward: bool) -> None:
-    """Raises `Unsupported` for a pass that XLA runs faster."""
+def check_worth_a_kernel(spec: Spec, operands: Inputs | Saved, layout: Layout) -> None:
+    """Raises `Unsupported` for a pass that XLA runs faster. A forward pass has `Inputs`, and a backward one `Saved`."""
     if spec.implementation != "auto":
         return
     _, _, groups, width, run = layout.view
-    if isinstance(operands, Inputs) and cpu_table.applies(spec, operands):
-        raise Unsupported("XLA can merge an MLP on so many rows into one loop, but not across a kernel")
-    if spec.given and not backward:
-        raise Unsupported("with known statistics, XLA fuses the pass into its neighbours")
+    if isinstance(operands, Inputs):
+        if cpu_table.applies(spec, operands):
+            raise Unsupported("XLA can merge an MLP on so many rows into one loop, but not across a kernel")
+        if spec.given:
+            raise Unsupported("with known statistics, XLA fuses the pass into its neighbours")
     if (groups * width if run == 1 else run) < _FEWEST_LANES and operands.x.size >= 1 << 13:
         raise Unsupported("so few channels would leave most of a kernel's vectors empty")
-    small = 1 << 14 < operands.x.size < 1 << 18
-    if backward and small and _is_batch_like(layout) and _is_plain(spec, operands) and not _is_fused(spec, operands):
+    small_backward = isinstance(operands, Saved) and 1 << 14 < operands.x.size < 1 << 18
+    if small_backward and _is_batch_like(layout) and _is_plain(spec, operands) and not _is_fused(spec, operands):
         raise Unsupported("at this size, XLA gains more by fusing the pass with the activation's")
 
 
